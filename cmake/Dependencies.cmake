@@ -1,0 +1,38 @@
+# Each library comes from the system if it is there, and otherwise from a pinned release.
+include(FetchContent)
+
+# `settings` are variables that the library's own build reads.
+function(ferry_require package minimum repository tag)
+  cmake_parse_arguments(PARSE_ARGV 4 arg "" "" "SETTINGS")
+  find_package(${package} ${minimum} CONFIG QUIET GLOBAL)
+  if(${package}_FOUND)
+    return()
+  endif()
+  message(STATUS "Ferry: fetching ${package} ${tag}")
+  set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
+  set(BUILD_SHARED_LIBS OFF)
+  set(BUILD_TESTING OFF)
+  foreach(setting IN LISTS arg_SETTINGS)
+    set(${setting} OFF CACHE BOOL "")
+  endforeach()
+  FetchContent_Declare(${package} GIT_REPOSITORY https://github.com/${repository}.git GIT_TAG ${tag} GIT_SHALLOW ON)
+  FetchContent_MakeAvailable(${package})
+endfunction()
+
+find_package(Threads REQUIRED)
+ferry_require(fmt 9 fmtlib/fmt 10.2.1 SETTINGS FMT_INSTALL)
+ferry_require(hwy 1.0.3 google/highway 1.2.0
+              SETTINGS HWY_ENABLE_CONTRIB HWY_ENABLE_EXAMPLES HWY_ENABLE_INSTALL HWY_ENABLE_TESTS)
+if(NOT TARGET hwy::hwy)
+  add_library(hwy::hwy ALIAS hwy)
+endif()
+
+if(FERRY_BUILD_PROGRAMS)
+  ferry_require(CLI11 2.1 CLIUtils/CLI11 v2.4.2)
+  ferry_require(nlohmann_json 3.10 nlohmann/json v3.11.3)
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI QUIET COMPONENTS CXX)
+endif()
+if(FERRY_BUILD_TESTS)
+  ferry_require(GTest 1.11 google/googletest v1.14.0 SETTINGS INSTALL_GTEST)
+endif()

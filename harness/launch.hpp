@@ -1,0 +1,33 @@
+// Starts the ranks of a group on this machine.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "ferry/rendezvous.hpp"
+
+namespace ferry::harness {
+
+enum class Ranks : std::uint8_t { threads, processes };
+
+// Runs `body` on each rank, and returns whether all returned true. An exception is printed, and counts as false.
+//
+// Ranks always run in children of the caller. CUDA does not survive a fork, so the caller itself never touches it,
+// and can launch again.
+bool launch(int ranks, Ranks kind, const std::function<bool(const Membership&)>& body);
+
+// `ferry::cuda_devices`, asked in a child.
+int count_gpus();
+
+// Every rank's `value`.
+template <class T>
+std::vector<T> gather(const Membership& membership, const T& value) {
+  std::vector<T> all(membership.ranks);
+  membership.all_gather(std::as_bytes(std::span(&value, 1)), std::as_writable_bytes(std::span(all)));
+  return all;
+}
+
+inline void barrier(const Membership& membership) { gather(membership, char{}); }
+
+}  // namespace ferry::harness

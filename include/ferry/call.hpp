@@ -1,0 +1,52 @@
+// What dispatch and combine have in common: where a call runs, and the second half of a split call.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <utility>
+
+#include "ferry/export.hpp"
+
+namespace ferry {
+
+/// A `cudaStream_t`. A CPU group ignores it: its calls return when they are done.
+using Stream = void*;
+
+/// How rows reach this rank in a dispatch, and leave it in a combine. Every choice gives the same bits.
+enum class Delivery : std::uint8_t {
+  automatic,  ///< Direct where the rows lie in the pool; a tiny batch is sent without waiting for its peers.
+  direct,     ///< Peers write or read the rows in place. The call is refused if they cannot.
+  staged,     ///< Rows pass through the staging rings, and may lie in any memory.
+};
+
+struct Launch {
+  Stream stream = nullptr;
+  /// The most SMs that any kernel of the call takes; threads on a CPU. 0: the route's count, or the default.
+  int sms = 0;
+  /// Calls of one lane run in issue order, even across streams. Default: the lowest with no receive pending.
+  std::optional<int> lane = std::nullopt;
+  Delivery delivery = Delivery::automatic;
+};
+
+/// The receive half of a split call. It holds its lane until `receive`, which the destructor calls if need be.
+class FERRY_API Pending {
+ public:
+  using Receive = std::function<void(std::optional<Stream>)>;
+
+  Pending() = default;
+  explicit Pending(Receive receive) : receive_(std::move(receive)) {}
+  Pending(Pending&& other) noexcept : receive_(std::exchange(other.receive_, nullptr)) {}
+  Pending& operator=(Pending&& other) noexcept;
+  Pending(const Pending&) = delete;
+  Pending& operator=(const Pending&) = delete;
+  ~Pending();
+
+  /// Fills the call's outputs, on the stream of the send unless another is given. Later calls do nothing.
+  void receive(std::optional<Stream> stream = std::nullopt);
+
+ private:
+  Receive receive_;
+};
+
+}  // namespace ferry

@@ -1,0 +1,136 @@
+// The ranks that exchange tokens, and the calls that they make together.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "ferry/array.hpp"
+#include "ferry/call.hpp"
+#include "ferry/combine.hpp"
+#include "ferry/dispatch.hpp"
+#include "ferry/error.hpp"
+#include "ferry/export.hpp"
+#include "ferry/rendezvous.hpp"
+
+namespace ferry {
+
+namespace runtime {
+class Engine;
+}
+
+enum class Device : std::uint8_t { cpu, cuda };
+
+/// The memory through which ranks reach each other.
+enum class Link : std::uint8_t { shared_memory, gpu_peer, pinned_host };
+
+/// The number of GPUs that Ferry can use: 0 with no driver, or in a build without CUDA.
+FERRY_API int cuda_devices();
+
+/// `device`, `lanes` and `staging_bytes` must be the same on every rank.
+struct GroupOptions {
+  Device device = Device::cpu;
+  int cuda_device = 0;
+  /// The stream that this thread works on, if any. A group cannot be built while it is being captured.
+  Stream stream = nullptr;
+  int lanes = 3;
+  /// Shared equally by the lanes, and within a lane by the ranks.
+  std::size_t staging_bytes = std::size_t{60} << 20;
+  /// The cap on the pool, which is mapped as it is needed. 0: no pool, and every call is staged.
+  std::size_t pool_bytes = std::size_t{4} << 30;
+  /// The default for `Launch::sms`. 0: from the device's bandwidth, and the ranks that share it.
+  int sms = 0;
+  /// The longest that any wait may go without progress.
+  std::chrono::milliseconds timeout = kDefaultTimeout;
+  /// False: fail where GPUs cannot reach each other's memory, rather than go through the host's.
+  bool allow_slower_link = true;
+  bool force_host_windows = false;   ///< Takes the path of GPUs without peer access.
+  bool force_vector_copies = false;  ///< Takes the path of GPUs without bulk copies.
+  /// Takes each line of the log. Default: standard error.
+  std::function<void(std::string_view)> log = nullptr;
+  /// Hears of each refusal and timeout at once, perhaps on another thread. It must not call the group.
+  std::function<void(const Error&)> on_failure = nullptr;
+};
+
+/// Bytes between this rank and one other since the group was built, counted as they move.
+struct Traffic {
+  std::uint64_t sent = 0;      ///< rows and scales written to the peer
+  std::uint64_t pulled = 0;    ///< rows read from the peer
+  std::uint64_t metadata = 0;  ///< ids and weights written beside the rows
+};
+
+struct MemoryUse {
+  std::size_t staging = 0;      ///< rings, flags and the lanes' state, as allocated
+  std::size_t pool_used = 0;    ///< held by arrays
+  std::size_t pool_mapped = 0;  ///< taken from the device
+  std::size_t pool_cap = 0;
+  std::size_t overflow_mapped = 0;  ///< taken for arrays that did not fit in the pool
+};
+
+/// Every rank makes the same calls in each lane, in the same order. Threads may share a group.
+///
+/// A call that fails leaves counts of zero, ids of -1 and sums of NaN. It throws if it waits for the device,
+/// as every CPU call does. Otherwise a later call or `check` throws; that later call still takes its turn, so
+/// that the ranks stay in step.
+class FERRY_API Group {
+ public:
+  /// Collective. If it fails on one rank, it throws on all.
+  explicit Group(Membership membership, GroupOptions options = {});
+  Group(Group&& other) noexcept = default;
+  Group& operator=(Group&& other) noexcept;
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
+  ~Group();
+
+  /// Sends each token to the ranks that hold its experts.
+  Received dispatch(const Tokens& tokens, const Routing& routing, const Launch& launch = {},
+                    const Outputs& outputs = {});
+  /// Sends new rows along a known route: the backward pass of a combine. The host never waits.
+  Received redispatch(const Tokens& tokens, const Route& route, const Launch& launch = {},
+                      const Outputs& outputs = {});
+  /// Brings the experts' rows back to their tokens, summed. The host never waits.
+  void combine(const ExpertRows& rows, const Route& route, const Sum& sum, const Launch& launch = {});
+
+  /// Split calls. The send stages its whole batch and waits for no peer's part in this call; no SM is busy
+  /// between it and the receive. A dispatch needs `max_tokens`.
+  Sent send_dispatch(const Tokens& tokens, const Routing& routing, const Launch& launch = {},
+                     const Outputs& outputs = {});
+  Sent send_redispatch(const Tokens& tokens, const Route& route, const Launch& launch = {},
+                       const Outputs& outputs = {});
+  [[nodiscard]] Pending send_combine(const ExpertRows& rows, const Route& route, const Sum& sum,
+                                     const Launch& launch = {});
+
+  /// A dense array from the pool, or from ordinary memory if that is full. Peers can read an expert's output
+  /// in place only from the pool.
+  [[nodiscard]] Array allocate(Type type, std::int64_t rows, std::int64_t columns, Stream stream = nullptr);
+
+  /// Puts expert e on rank `owners[e]`. A rank numbers its experts in the order of their ids.
+  [[nodiscard]] Placement place(std::span<const int> owners);
+
+  /// Throws the oldest failure that has not been thrown yet. It does not wait for the device.
+  void check();
+  /// Collective: waits for the device, drops pending receives and failures, and works again after a timeout.
+  void reset();
+  /// Waits for the device and lets go of the group's resources, without waiting for any peer.
+  void close() noexcept;
+
+  [[nodiscard]] int rank() const;
+  [[nodiscard]] int ranks() const;
+  [[nodiscard]] Link link() const;
+  [[nodiscard]] int default_sms() const;
+  [[nodiscard]] MemoryUse memory() const;
+  /// By peer, over the calls that have ended. This rank's own entry is zero: nothing crosses a link.
+  [[nodiscard]] std::vector<Traffic> traffic() const;
+
+ private:
+  [[nodiscard]] runtime::Engine& engine() const;
+
+  std::shared_ptr<runtime::Engine> engine_;
+};
+
+}  // namespace ferry

@@ -1,0 +1,82 @@
+// What the runtime needs from a kind of device.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "backend/region.hpp"
+#include "core/call.hpp"
+#include "ferry/group.hpp"
+
+namespace ferry::backend {
+
+// A rank's device, as its peers need to know it.
+struct Hardware {
+  std::array<char, 16> identity{};  // the same for ranks that share the device
+  i32 ordinal = 0;                  // in this process
+};
+
+// What a rank can take when `sharing` ranks have the device between them.
+struct Capacity {
+  i32 fair_share;       // the most SMs with which all of those ranks fit at once
+  i32 default_sms;      // enough to fill the link
+  i64 streaming_bytes;  // of rings that stay in the cache
+};
+
+// An order in which the device does its work. Memory that is freed in one can be used again in it at once.
+struct Timeline {
+  // All of its work is over, and there will be no more.
+  std::atomic<bool> ended = false;
+};
+
+struct Target {
+  Stream stream;
+  i32 sms;
+};
+
+using AnyCall = std::variant<const core::DispatchCall*, const core::CombineCall*, const core::RefusalCall*>;
+
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  [[nodiscard]] virtual Hardware hardware() const = 0;
+  // Fastest first. The first is the device's own memory.
+  [[nodiscard]] virtual std::vector<Link> links() const = 0;
+  [[nodiscard]] virtual Capacity capacity(Link link, i32 sharing) const = 0;
+
+  // `ordinals` are the other devices of this process that will use the region.
+  [[nodiscard]] virtual std::shared_ptr<Region> reserve(Link link, std::size_t bytes,
+                                                        std::span<const i32> ordinals) = 0;
+  // Host memory that the device reaches at the same address.
+  [[nodiscard]] virtual std::shared_ptr<Region> reserve_on_host(std::size_t bytes) = 0;
+
+  // These return when they are done, and wait for no kernel.
+  virtual void copy(void* to, const void* from, std::size_t bytes) = 0;
+  virtual void zero(void* to, std::size_t bytes) = 0;
+
+  // What kind of memory `data` is, if the device's calls cannot take it.
+  [[nodiscard]] virtual std::optional<std::string> foreign(const void* data) const = 0;
+  // Null where calls are synchronous.
+  [[nodiscard]] virtual std::shared_ptr<Timeline> timeline(Stream stream) = 0;
+  [[nodiscard]] virtual bool capturing(Stream stream) const = 0;
+
+  // Runs after every earlier launch of the call's lane. One thread at a time launches in a lane.
+  virtual void launch(AnyCall call, Target target) = 0;
+  virtual void wait(Stream stream) = 0;
+  virtual void wait_for_device() = 0;
+};
+
+std::unique_ptr<Backend> make_cpu_backend(const GroupOptions& options);
+std::unique_ptr<Backend> make_cuda_backend(const GroupOptions& options);
+
+}  // namespace ferry::backend

@@ -1,0 +1,118 @@
+// One launch, as the runtime hands it to a back end.
+#pragma once
+
+#include "core/mailbox.hpp"
+#include "core/message.hpp"
+
+namespace ferry::core {
+
+// A lane's private state. The device advances it, so a replayed graph does too.
+struct LaneState {
+  static constexpr i32 kScratchWords = 48 << 10;
+
+  u64 sequence;  // of the last call that ended
+  // Counts of blocks, each back at zero when a launch ends.
+  u32 counted;
+  u32 planned;
+  u32 left;
+  alignas(128) i32 scratch[kScratchWords];  // the planner's
+};
+
+struct LinkCounters {
+  u64 sent;
+  u64 pulled;
+  u64 metadata;
+};
+
+struct Addresses {
+  byte* window;
+  byte* pool;
+};
+
+struct Lane {
+  i32 index = 0;
+  i32 rank = 0;
+  i32 ranks = 0;
+  WindowLayout layout;
+  byte* window = nullptr;            // this rank's, at this lane's part
+  const Addresses* peers = nullptr;  // every rank's, as mapped here
+  LaneState* state = nullptr;
+  u32* halted = nullptr;  // shared by the lanes: a wait has timed out
+  LinkCounters* traffic = nullptr;
+  Mailbox* mailbox = nullptr;
+};
+
+// The part of a call that one launch runs. A plain call is one launch with `open` and `exchange`.
+struct Steps {
+  bool open = false;      // plan, publish the header, and send if the header says `ahead`
+  bool tally = false;     // compare the headers and tell the host the counts
+  bool exchange = false;  // compare the headers, move the rows and end the call
+};
+
+struct Call {
+  Lane lane;
+  Steps steps;
+  Header header;
+  Offer offer;
+  Format format;
+  Pick* plan = nullptr;
+  Ledger ledger;
+  Output origins;
+};
+
+// Received scales: row-major, or column-major within each run of `slab_rows` rows.
+struct ScaleOutput {
+  Output scales;
+  i32 slab_rows = 0;  // 0: one run
+  i64 slab_stride = 0;
+
+  [[nodiscard]] FERRY_HD Output of_row(i32 row) const {
+    const i32 slab = slab_rows == 0 ? 0 : row / slab_rows;
+    return {scales.address(row - slab * slab_rows) + slab * slab_stride, 0, scales.column_stride};
+  }
+};
+
+struct DispatchCall : Call {
+  PickReader reader;
+  Input rows;
+  Input scales;
+  Input weights;
+
+  i32 local_experts = 0;
+  i32* rank_ends = nullptr;
+  i32* expert_counts = nullptr;
+  i32* expert_ends = nullptr;
+  i32* expert_load = nullptr;
+
+  i32 out_row_count = 0;
+  bool zero_padding = false;
+  Output out_rows;
+  ScaleOutput out_scales;
+  Output out_experts;
+  Output out_weights;
+
+  // A repeated dispatch reads its route and never writes it.
+  [[nodiscard]] FERRY_HD bool fresh() const { return header.shape.operation == Operation::dispatch; }
+};
+
+struct CombineCall : Call {
+  Input rows;
+  Input row_weights;
+  Input values;
+
+  Input pick_weights;
+  Input biases[2];
+  Output out;
+  Output out_values;
+  bool pullable = false;  // each row is already the message that its token needs
+};
+
+// A call that the host turned down. With `steps.open` it replaces the header, and otherwise the offer.
+struct RefusalCall {
+  Lane lane;
+  Steps steps;
+  Operation operation = Operation::dispatch;
+  Reason reason{};
+};
+
+}  // namespace ferry::core

@@ -1,0 +1,95 @@
+// A combine, step by step.
+#pragma once
+
+#include "core/combine_roles.hpp"
+#include "core/handshake.hpp"
+
+namespace ferry::core {
+
+FERRY_HD bool offers_rows(const CombineCall& call) { return call.offer.pool_offset != Offer::kStaged; }
+
+// The roles of the launch that ends the call. Nothing is left to send if it went ahead or is pulled.
+FERRY_HD Duty closing_duty(const CombineCall& call) {
+  const bool sends = !call.header.ahead && (!offers_rows(call) || call.header.shape.weights);
+  return sends ? Duty::both : Duty::receive;
+}
+
+// Sets up this rank's side of each ring from the route alone.
+template <class Crew>
+FERRY_HD void read_ledger(Crew& crew, const CombineCall& call, const Frame& frame) {
+  const Shape& shape = call.header.shape;
+  const Counts sent = call.ledger.sent();
+  for (i32 rank = crew.thread(); rank < frame.lane.ranks; rank += crew.threads()) {
+    Peer& peer = frame.peers[rank];
+    peer.ledger = call.ledger.peer(rank);
+    peer.messages_out = shape.each_row ? peer.ledger.picks_from : peer.ledger.tokens_from;
+    peer.messages_in = shape.each_row ? sent.picks_to(rank) : sent.tokens_to(rank);
+    // A rank can always read its own rows in place.
+    peer.way_out = way_between(call.header, rank == frame.lane.rank ? call.pullable : offers_rows(call));
+    peer.queue = peer.way_out == Way::direct && !shape.weights ? 0 : peer.ledger.tokens_from;
+  }
+}
+
+template <class Crew>
+FERRY_HD void take_offers(Crew& crew, const CombineCall& call, const Frame& frame) {
+  for (i32 rank = crew.thread(); rank < frame.lane.ranks; rank += crew.threads()) {
+    const Offer& offer = frame.offer(rank);
+    const bool own = rank == frame.lane.rank;
+    Peer& peer = frame.peers[rank];
+    peer.way_in = way_between(frame.header(rank), own ? call.pullable : offer.pool_offset != Offer::kStaged);
+    if (peer.way_in == Way::direct) peer.rows = own ? const_cast<byte*>(call.rows.data) : peer.pool + offer.pool_offset;
+    peer.row_stride = offer.row_stride;
+  }
+}
+
+template <class Crew>
+FERRY_HD void work(Crew& crew, const CombineCall& call, const Frame& frame, Duty duty) {
+  deal_streams(crew, frame, crew.staff(duty).senders);
+  crew.template work<Reply, Gather>(call, frame, duty);
+}
+
+template <class Crew>
+FERRY_HD Outcome run_steps(Crew& crew, const CombineCall& call, const Frame& frame) {
+  const Header header = header_along(call);
+  read_ledger(crew, call, frame);
+  if (halted(crew, frame.lane)) return Outcome::halted;
+  if (call.steps.open) {
+    if (!await_previous_call(crew, frame)) return Outcome::halted;
+    if (crew.block() == 0) publish(crew, frame, header, call.offer);
+    if (header.ahead && header.status == Status::ok) work(crew, call, frame, Duty::send);
+  }
+  if (!call.steps.exchange) return Outcome::ok;
+
+  if (const Outcome outcome = compare_headers(crew, frame); outcome != Outcome::ok) return outcome;
+  take_offers(crew, call, frame);
+  work(crew, call, frame, closing_duty(call));
+  return Outcome::ok;
+}
+
+// One crew fills the outputs of a failed call with ones, which read as NaN in every type.
+template <class Crew>
+FERRY_HD void spoil(Crew& crew, const CombineCall& call) {
+  const Shape& shape = call.header.shape;
+  for (i32 token = 0; token < call.header.tokens; ++token) {
+    crew.fill(call.out.address(token), byte{0xff}, shape.row_bytes);
+    for (i32 k = crew.thread(); call.out_values && k < shape.picks; k += crew.threads()) {
+      call.out_values.at<u32>(token, k) = ~0U;
+    }
+  }
+}
+
+template <class Crew>
+FERRY_HD void run(Crew& crew, const CombineCall& call) {
+  const Frame frame = enter(crew, call.lane, Operation::combine, 0);
+  const Outcome outcome = run_steps(crew, call, frame);
+  if (!leave(crew, frame) || !call.steps.exchange) return;
+  bool stopped = halted(crew, frame.lane);
+  if (!stopped) finish(crew, frame);
+  if (!stopped && outcome == Outcome::ok && offers_rows(call)) {
+    // The caller may overwrite its rows as soon as the call ends.
+    stopped = !await_ranks(crew, frame, Milestone::finished, frame.sequence, Awaited::pulls);
+  }
+  if (stopped || outcome == Outcome::refused) spoil(crew, call);
+}
+
+}  // namespace ferry::core

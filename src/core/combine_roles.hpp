@@ -1,0 +1,202 @@
+// The two roles that move a combine's rows.
+#pragma once
+
+#include "core/queues.hpp"
+
+namespace ferry::core {
+
+// Expert side: sends each received token's rows back to its rank, summed unless every row is to travel.
+template <class Agent>
+class Reply {
+ public:
+  FERRY_HD Reply(Agent& agent, const CombineCall& call, const Frame& frame, Post post)
+      : agent_(agent),
+        call_(call),
+        frame_(frame),
+        walk_(agent, frame, post, call.format.pieces()),
+        legs_(agent, frame, agent.desk().legs) {}
+
+  [[nodiscard]] FERRY_HD bool done() const { return walk_.done(); }
+  [[nodiscard]] FERRY_HD Stall stall() const { return {Awaited::credit, walk_.rank()}; }
+
+  FERRY_HD bool step() {
+    return walk_.step([&] { return serve(walk_.rank(), walk_.item()); });
+  }
+
+ private:
+  FERRY_HD bool serve(i32 rank, Item item) {
+    const Shape& shape = call_.header.shape;
+    const Peer& peer = frame_.peers[rank];
+    const i32 token = peer.ledger.first_here + item.token;
+    const Format::Span span = call_.format.bytes_of(item.piece);
+    const i32 bytes = peer.way_out == Way::direct ? 0 : span.size;  // pulled rows leave only the note to send
+    auto& mover = agent_.mover();
+    if (!loaded_) {
+      list_terms(token, span.first);
+      list_legs(rank, item, token);
+      // Loading before the credit is in keeps the trip to memory out of the slot's cycle.
+      if (!walk_.alone() && !legs_.open()) return false;
+      mover.recycle();
+      if (shape.weights) write_note(token);
+      load(0, shape.each_row ? 1 : terms_, bytes);
+      loaded_ = true;
+    }
+    if (!legs_.open()) return false;
+
+    for (i32 i = 0; i < legs_.size(); ++i) {
+      if (i > 0) {
+        mover.recycle();
+        load(i, 1, bytes);
+      }
+      mover.store(legs_.data() + i, 1, bytes, call_.format.note_bytes());
+    }
+    legs_.deliver(bytes, 0, call_.format.note_bytes());
+    loaded_ = false;
+    return true;
+  }
+
+  FERRY_HD void list_terms(i32 token, i32 first_byte) {
+    const Shape& shape = call_.header.shape;
+    const bool compact = shape.layout == Layout::compact;
+    terms_ = pack(
+        agent_, compact ? 1 : shape.picks, 0,
+        [&](i32 k) { return compact ? token : call_.origins.at<i32>(token, kFirstRow + k); },
+        [](i32 row) { return row >= 0; },
+        [&](i32, i32 row, i32 place) {
+          agent_.desk().terms[place] = {call_.rows.address(row) + first_byte,
+                                        call_.row_weights ? call_.row_weights.at<float>(row) : 1};
+        });
+  }
+
+  FERRY_HD void list_legs(i32 rank, Item item, i32 token) {
+    const bool each_row = call_.header.shape.each_row;
+    const i32 first = each_row ? call_.origins.at<i32>(token, kFirstInRank) : item.token;
+    const i32 count = each_row ? terms_ : 1;
+    for (i32 i = agent_.lane(); i < count; i += Agent::kLanes) {
+      legs_.data()[i] = outgoing(frame_, call_.format, rank, item.piece, first + i);
+    }
+    legs_.set(count);
+  }
+
+  FERRY_HD void write_note(i32 token) {
+    const Shape& shape = call_.header.shape;
+    auto* const note = reinterpret_cast<float*>(agent_.mover().note());
+    for (i32 k = agent_.lane(); k < shape.picks; k += Agent::kLanes) {
+      if (shape.layout == Layout::compact) {
+        note[k] = call_.values.at<float>(token, k);
+      } else {
+        const i32 row = call_.origins.at<i32>(token, kFirstRow + k);
+        note[k] = row >= 0 ? call_.values.at<float>(row) : 0;
+      }
+    }
+  }
+
+  FERRY_HD void load(i32 first, i32 count, i32 bytes) {
+    const Term* const terms = agent_.desk().terms + first;
+    auto& mover = agent_.mover();
+    if (count == 1 && !call_.row_weights) {
+      mover.fetch(terms->row, bytes, Reuse::none);
+      mover.await();
+    } else {
+      mover.sum(terms, count, bytes, call_.header.shape.type);
+    }
+  }
+
+  Agent& agent_;
+  const CombineCall& call_;
+  const Frame& frame_;
+  QueueWalk<Agent> walk_;
+  Legs<Agent, Awaited::credit> legs_;
+  i32 terms_ = 0;
+  bool loaded_ = false;
+};
+
+// Token side: sums the biases and then what came back for each token, in the order of its picks.
+template <class Agent>
+class Gather {
+ public:
+  FERRY_HD Gather(Agent& agent, const CombineCall& call, const Frame& frame, Post post)
+      : agent_(agent),
+        call_(call),
+        frame_(frame),
+        walk_(post, call.header.tokens, call.format.pieces()),
+        legs_(agent, frame, agent.desk().legs) {}
+
+  [[nodiscard]] FERRY_HD bool done() const { return walk_.done(); }
+  [[nodiscard]] FERRY_HD Stall stall() const { return legs_.stall(); }
+
+  FERRY_HD bool step() {
+    const Item item = walk_.item();
+    const Format::Span bytes = call_.format.bytes_of(item.piece);
+    if (!listed_) list_terms(item, bytes);
+    listed_ = true;
+    if (!legs_.open()) return false;
+
+    auto& mover = agent_.mover();
+    if (call_.out_values && item.piece == 0) read_notes(item.token);
+    mover.recycle();
+    mover.sum(agent_.desk().terms, terms_, bytes.size, call_.header.shape.type);
+    mover.store(call_.out.address(item.token) + bytes.first, bytes.size);
+    legs_.release();
+    listed_ = false;
+    walk_.advance();
+    return true;
+  }
+
+ private:
+  [[nodiscard]] FERRY_HD const Pick* plan_of(i32 token) const {
+    return call_.plan + i64{token} * call_.header.shape.picks;
+  }
+
+  [[nodiscard]] FERRY_HD Leg leg_of(const Pick& pick, i32 piece) const {
+    const Shape& shape = call_.header.shape;
+    // A rank whose rows are pulled sends nothing at all, unless there are notes.
+    if (frame_.peers[pick.rank].way_in == Way::direct && !shape.weights) return {.rank = pick.rank};
+    return incoming(frame_, call_.format, pick.rank, piece, shape.each_row ? pick.in_rank : pick.token_in_rank);
+  }
+
+  FERRY_HD void list_terms(Item item, Format::Span bytes) {
+    const Shape& shape = call_.header.shape;
+    Term* const terms = agent_.desk().terms;
+    i32 biases = 0;
+    for (const Input& bias : call_.biases) {
+      if (!bias) continue;
+      if (agent_.lane() == 0) terms[biases] = {bias.address(item.token) + bytes.first, 1};
+      ++biases;
+    }
+    terms_ = pack(
+        agent_, shape.picks, biases, [&](i32 k) { return plan_of(item.token)[k]; },
+        [&](const Pick& pick) { return shape.each_row ? pick.valid() : pick.last != 0; },
+        [&](i32 k, const Pick& pick, i32 place) {
+          const Leg leg = leg_of(pick, item.piece);
+          legs_.data()[place - biases] = leg;
+          terms[place] = {leg.row != nullptr ? leg.row : pull(pick, bytes),
+                          call_.pick_weights ? call_.pick_weights.at<float>(item.token, k) : 1, leg.reuse};
+        });
+    legs_.set(terms_ - biases);
+  }
+
+  // The owner's header has vouched for its rows, and it keeps them until this rank has finished.
+  [[nodiscard]] FERRY_HD const byte* pull(const Pick& pick, Format::Span bytes) const {
+    const Peer& peer = frame_.peers[pick.rank];
+    if (pick.rank != frame_.lane.rank) add_relaxed<u64>(frame_.lane.traffic[pick.rank].pulled, bytes.size);
+    return peer.rows + (peer.ledger.first_there + pick.token_in_rank) * peer.row_stride + bytes.first;
+  }
+
+  FERRY_HD void read_notes(i32 token) {
+    for (i32 k = agent_.lane(); k < call_.header.shape.picks; k += Agent::kLanes) {
+      const Pick pick = plan_of(token)[k];
+      call_.out_values.at<float>(token, k) = pick.valid() ? reinterpret_cast<float*>(leg_of(pick, 0).note)[k] : 0;
+    }
+  }
+
+  Agent& agent_;
+  const CombineCall& call_;
+  const Frame& frame_;
+  TokenWalk walk_;
+  Legs<Agent, Awaited::rows> legs_;
+  i32 terms_ = 0;
+  bool listed_ = false;
+};
+
+}  // namespace ferry::core

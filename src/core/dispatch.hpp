@@ -1,0 +1,138 @@
+// A dispatch, step by step.
+#pragma once
+
+#include "core/dispatch_roles.hpp"
+
+namespace ferry::core {
+
+// What `crew.plan` returns. The first `blocks` crews take part, and only crew 0 learns `bad_pick`.
+struct Planned {
+  bool ok;
+  i32 blocks;
+  i32 bad_pick;
+};
+
+template <class Crew>
+FERRY_HD void publish_counts(Crew& crew, const DispatchCall& call, const Frame& frame, const Header& header) {
+  const Lane& lane = frame.lane;
+  const i32 words = header.status == Status::ok ? Counts::size(lane.ranks, header.shape.experts) : 0;
+  for (i32 i = crew.thread(); i < words; i += crew.threads()) {
+    const i32 count = call.ledger.sent().words[i];
+    for (i32 rank = 0; rank < lane.ranks; ++rank) {
+      lane.layout.counts(frame.peers[rank].window, lane.rank).words[i] = count;
+    }
+  }
+  publish(crew, frame, header, call.offer);
+}
+
+// Numbers this rank's picks and publishes its header. Afterwards the whole grid can read the plan.
+template <class Crew>
+FERRY_HD bool plan_and_publish(Crew& crew, const DispatchCall& call, const Frame& frame) {
+  const Planned planned = crew.plan(call, frame);
+  if (!planned.ok) return false;
+  u32& counter = frame.lane.state->planned;
+  crew.sync();
+  if (crew.block() < planned.blocks && crew.thread() == 0) {
+    add_acq_rel(counter, 1U);
+    Crew::Idler::wake(frame.lane.window);
+  }
+  if (crew.block() == 0) {
+    Header header = call.header;
+    if (planned.bad_pick != kNoBadPick) {
+      header.status = Status::bad_id;
+      header.bad_pick = planned.bad_pick;
+      header.bad_id = call.reader.id(planned.bad_pick / header.shape.picks, planned.bad_pick % header.shape.picks);
+    }
+    publish_counts(crew, call, frame, header);
+  }
+  return await_blocks(crew, frame, counter, planned.blocks);
+}
+
+template <class Crew>
+FERRY_HD Outcome open(Crew& crew, const DispatchCall& call, const Frame& frame) {
+  if (!await_previous_call(crew, frame)) return Outcome::halted;
+  if (call.fresh()) {
+    if (!plan_and_publish(crew, call, frame)) return Outcome::halted;
+  } else {
+    const Header header = header_along(call);
+    if (crew.block() == 0) publish_counts(crew, call, frame, header);
+    if (header.status != Status::ok) return Outcome::ok;  // the headers will refuse it
+  }
+  if (call.header.ahead) {
+    for (i32 rank = crew.thread(); rank < frame.lane.ranks; rank += crew.threads()) {
+      frame.peers[rank].way_out = Way::ahead;
+      frame.peers[rank].messages_out = call.ledger.sent().tokens_to(rank);
+    }
+    crew.template work<Scatter, Unpack>(call, frame, Duty::send);
+  }
+  return Outcome::ok;
+}
+
+template <class Crew>
+FERRY_HD Outcome agree(Crew& crew, const DispatchCall& call, const Frame& frame) {
+  if (const Outcome outcome = compare_headers(crew, frame); outcome != Outcome::ok) return outcome;
+  add_up_counts(crew, call, frame);
+  return refuse_overflow(crew, call, frame) ? Outcome::refused : Outcome::ok;
+}
+
+// Learns where each rank wants its rows.
+template <class Crew>
+FERRY_HD Outcome take_offers(Crew& crew, const DispatchCall& call, const Frame& frame) {
+  if (!await_ranks(crew, frame, Milestone::offered, frame.sequence, Awaited::offer,
+                   [&](i32 rank) { return frame.header(rank).offer_follows; })) {
+    return Outcome::halted;
+  }
+  const i32 me = frame.lane.rank;
+  for (i32 rank = crew.thread(); rank < frame.lane.ranks; rank += crew.threads()) {
+    const Offer& offer = frame.offer(rank);
+    Peer& peer = frame.peers[rank];
+    // A rank can always write its own output in place.
+    peer.way_out = way_between(call.header, rank == me || offer.pool_offset != Offer::kStaged);
+    peer.way_in = way_between(frame.header(rank), rank == me || call.offer.pool_offset != Offer::kStaged);
+    if (peer.way_out == Way::direct) peer.rows = rank == me ? call.out_rows.data : peer.pool + offer.pool_offset;
+    peer.row_stride = offer.row_stride;
+    peer.slab_rows = offer.slab_rows;
+    peer.messages_out = frame.counts(me).tokens_to(rank);
+    peer.messages_in = peer.queue = peer.ledger.tokens_from;
+  }
+  const bool withdrawn = refuse_if(
+      crew, frame, [&](i32 rank) { return frame.offer(rank).withdrawn; },
+      [&](i32 rank, Report& report) { describe_reason(frame, rank, report); });
+  return withdrawn ? Outcome::refused : Outcome::ok;
+}
+
+template <class Crew>
+FERRY_HD Outcome run_steps(Crew& crew, const DispatchCall& call, const Frame& frame) {
+  if (halted(crew, frame.lane)) return Outcome::halted;
+  if (call.steps.open && open(crew, call, frame) == Outcome::halted) return Outcome::halted;
+  if (!call.steps.tally && !call.steps.exchange) return Outcome::ok;
+
+  if (call.steps.exchange && call.header.offer_follows && crew.block() == 0) {
+    publish_offer(crew, frame, call.offer);
+  }
+  if (const Outcome outcome = agree(crew, call, frame); outcome != Outcome::ok) return outcome;
+  if (call.steps.tally) {
+    if (crew.block() == 0) post_tally(crew, call, frame);
+    return Outcome::ok;
+  }
+
+  if (const Outcome outcome = take_offers(crew, call, frame); outcome != Outcome::ok) return outcome;
+  if (crew.block() == crew.blocks() - 1) record_route(crew, call, frame);
+  fill_padding(crew, call, frame);
+  const Duty duty = call.header.ahead ? Duty::receive : Duty::both;
+  deal_streams(crew, frame, crew.staff(duty).receivers);
+  crew.template work<Scatter, Unpack>(call, frame, duty);
+  return Outcome::ok;
+}
+
+template <class Crew>
+FERRY_HD void run(Crew& crew, const DispatchCall& call) {
+  const Frame frame = enter(crew, call.lane, call.header.shape.operation, call.header.shape.experts);
+  const Outcome outcome = run_steps(crew, call, frame);
+  if (!leave(crew, frame)) return;
+  const bool stopped = halted(crew, frame.lane);
+  if (stopped || outcome == Outcome::refused) spoil(crew, call);
+  if (!stopped && (call.steps.exchange || outcome == Outcome::refused)) finish(crew, frame);
+}
+
+}  // namespace ferry::core

@@ -1,0 +1,92 @@
+// What one block knows while it runs a launch, and what a back end must supply to run the protocol.
+//
+// A launch is a grid of *crews*: CUDA blocks, or CPU threads. A crew supplies
+//   thread(), threads()   the caller's place in the crew, and its size; block(), blocks() likewise in the grid
+//   sync(), any(bool)     barriers of the crew, which order its memory accesses
+//   scan(values, n)       an exclusive prefix sum in place, between barriers of its own
+//   fill(bytes, value, n) sets memory together
+//   tables()              memory of the crew's own, of `table_bytes(call)`
+//   plan(call, frame)     fills the plan and, in block 0, the ledger's counts: see dispatch.hpp
+//   staff(duty)           how many agents the grid gives to each role
+//   work<Sender, Receiver>(call, frame, duty)   runs the roles on its agents, between barriers
+//   Idler                 pause(), reset() and now_ns() for a thread that waits; wake(window) rouses a peer's
+//
+// An *agent* is a warp, or a CPU thread again. It supplies kLanes, lane(), sync(), vote(bool), the arrays of
+// `Desk`, and a `mover()` that holds one piece of a row at a time:
+//   recycle()                 waits until earlier stores have read the piece and the note
+//   fetch(row, n, reuse), fetch_note(note, n), then await()   take in a piece and a note
+//   sum(terms, count, n, type)   takes in the weighted sum of several pieces
+//   note()                    the note to fill in; fetched_note() is the one that was taken in
+//   store(legs, count, n, note_bytes)   writes the piece and the note to each leg that has a place for them
+//   store(row, n)             writes the piece to one place
+//   flush()                   waits until the stores are complete, so that a release covers them
+//   credit(flag, value)       a store that is ordered after the agent's reads of the slot
+#pragma once
+
+#include "core/call.hpp"
+
+namespace ferry::core {
+
+// What this call exchanges with one rank.
+struct Peer {
+  byte* window;
+  byte* pool;
+  byte* rows;  // direct: the peer's output in a dispatch, its input in a combine
+  i64 row_stride;
+  i32 slab_rows;
+  Ledger::Entry ledger;
+  u32 messages_in;  // in each pass
+  u32 messages_out;
+  i32 queue;  // the peer's tokens that this rank must serve in each pass
+  i32 first_stream;
+  Way way_in;
+  Way way_out;
+};
+
+// A crew's own memory.
+struct Tables {
+  Peer* peers;
+  i32* starts;  // dispatch: an exclusive sum over the rows of all experts, with the total at the end
+  i32* totals;  // dispatch: the picks of each local expert
+
+  FERRY_HD Tables(byte* memory, i32 ranks, i32 experts)
+      : peers(reinterpret_cast<Peer*>(memory)),
+        starts(reinterpret_cast<i32*>(peers + ranks)),
+        totals(starts + experts + 1) {}
+
+  static constexpr i32 bytes(i32 ranks, i32 experts, i32 local_experts) {
+    return round_up(ranks * i32{sizeof(Peer)} + (experts + 1 + local_experts) * i32{sizeof(i32)}, 128);
+  }
+};
+
+inline i32 table_bytes(const DispatchCall& call) {
+  return Tables::bytes(call.lane.ranks, call.header.shape.experts, call.local_experts);
+}
+inline i32 table_bytes(const CombineCall& call) { return Tables::bytes(call.lane.ranks, 0, 0); }
+inline i32 table_bytes(const RefusalCall& call) { return Tables::bytes(call.lane.ranks, 0, 0); }
+
+struct Frame : Tables {
+  const Lane& lane;
+  Operation operation;
+  u64 sequence;
+
+  [[nodiscard]] FERRY_HD const Header& header(i32 rank) const { return lane.layout.header(lane.window, rank); }
+  [[nodiscard]] FERRY_HD const Offer& offer(i32 rank) const { return lane.layout.offer(lane.window, rank); }
+  [[nodiscard]] FERRY_HD Counts counts(i32 rank) const { return lane.layout.counts(lane.window, rank); }
+};
+
+// Which of a call's two roles run together.
+enum class Duty : u8 { send, receive, both };
+
+struct Staff {
+  i32 senders;
+  i32 receivers;
+};
+
+// An agent's number among all that play its role in the grid.
+struct Post {
+  i32 index;
+  i32 count;
+};
+
+}  // namespace ferry::core

@@ -1,0 +1,183 @@
+// How every call begins and ends: publish a header, compare all of them, and say when it is over.
+#pragma once
+
+#include "core/wait.hpp"
+
+namespace ferry::core {
+
+enum class Outcome : u8 { ok, refused, halted };
+
+// Reads the lane's state into a frame.
+template <class Crew>
+FERRY_HD Frame enter(Crew& crew, const Lane& lane, Operation operation, i32 experts) {
+  const Frame frame{Tables(crew.tables(), lane.ranks, experts), lane, operation, lane.state->sequence + 1};
+  for (i32 rank = crew.thread(); rank < lane.ranks; rank += crew.threads()) {
+    frame.peers[rank].window = lane.peers[rank].window + lane.index * lane.layout.bytes();
+    frame.peers[rank].pool = lane.peers[rank].pool;
+  }
+  return frame;
+}
+
+// A barrier, after which the whole crew knows whether a wait of this rank has timed out.
+template <class Crew>
+FERRY_HD bool halted(Crew& crew, const Lane& lane) {
+  return crew.any(crew.thread() == 0 && load_relaxed<Scope::rank>(*lane.halted) != 0);
+}
+
+// Headers and rings are written once a call, so no one may touch a peer's until it has read the last call's.
+template <class Crew>
+FERRY_HD bool await_previous_call(Crew& crew, const Frame& frame) {
+  return await_ranks(crew, frame, Milestone::finished, frame.sequence - 1, Awaited::previous_call);
+}
+
+// `write(window)` leaves something in every rank's window; then the flag follows. The barrier puts whatever else
+// the crew wrote under the same release.
+template <class Crew, class Write>
+FERRY_HD void announce(Crew& crew, const Frame& frame, Milestone milestone, Write write) {
+  const Lane& lane = frame.lane;
+  crew.sync();
+  for (i32 rank = crew.thread(); rank < lane.ranks; rank += crew.threads()) {
+    byte* const window = frame.peers[rank].window;
+    write(window);
+    store_release(lane.layout.milestone(window, milestone, lane.rank), frame.sequence);
+    Crew::Idler::wake(window);
+  }
+}
+
+template <class Crew>
+FERRY_HD void publish(Crew& crew, const Frame& frame, const Header& header, const Offer& offer) {
+  const Lane& lane = frame.lane;
+  announce(crew, frame, Milestone::headed, [&](byte* window) {
+    lane.layout.header(window, lane.rank) = header;
+    if (!header.offer_follows) lane.layout.offer(window, lane.rank) = offer;
+  });
+}
+
+template <class Crew>
+FERRY_HD void publish_offer(Crew& crew, const Frame& frame, const Offer& offer) {
+  const Lane& lane = frame.lane;
+  announce(crew, frame, Milestone::offered, [&](byte* window) { lane.layout.offer(window, lane.rank) = offer; });
+}
+
+// The header of a call that follows a route. Only the device knows which dispatch made it, and how that went.
+FERRY_HD Header header_along(const Call& call) {
+  Header header = call.header;
+  header.shape.route = call.ledger.stamp();
+  if (header.shape.route == 0) header.status = Status::failed_route;
+  return header;
+}
+
+// If any rank is `wrong`, tells the host what `describe(rank, report)` says of the lowest, and returns true.
+// Every crew of every rank sees the same headers, so all reach the same verdict.
+template <class Crew, class Wrong, class Describe>
+FERRY_HD bool refuse_if(Crew& crew, const Frame& frame, Wrong wrong, Describe describe) {
+  bool found = false;
+  for (i32 rank = crew.thread(); rank < frame.lane.ranks; rank += crew.threads()) found |= wrong(rank);
+  if (!crew.any(found)) return false;
+  if (crew.block() != 0 || crew.thread() != 0) return true;
+
+  Mailbox& mailbox = *frame.lane.mailbox;
+  const u64 posted = load_relaxed(mailbox.posted);
+  if (posted - load_acquire(mailbox.taken) == Mailbox::kRefusals) return true;
+  Report& report = mailbox.refusals[posted % Mailbox::kRefusals];
+  i32 rank = 0;
+  while (!wrong(rank)) ++rank;
+  report.sequence = frame.sequence;
+  report.operation = frame.operation;
+  report.culprit = rank;
+  describe(rank, report);
+  store_release(mailbox.posted, posted + 1);
+  return true;
+}
+
+FERRY_HD void describe_reason(const Frame& frame, i32 rank, Report& report) {
+  report.problem = Problem::bad_argument;
+  report.reason = frame.lane.layout.reason(frame.lane.window, rank);
+}
+
+FERRY_HD void describe_status(const Frame& frame, i32 rank, Report& report) {
+  const Header& header = frame.header(rank);
+  if (header.status == Status::bad_argument) return describe_reason(frame, rank, report);
+  report.problem = header.status == Status::bad_id ? Problem::bad_id : Problem::failed_route;
+  report.value = header.bad_id;
+  report.place = header.bad_pick;
+  report.culprit_shape = header.shape;
+}
+
+// Blames the lowest rank outside the largest set that agrees.
+FERRY_HD void describe_mismatch(const Frame& frame, Report& report) {
+  const auto same = [&](i32 a, i32 b) { return frame.header(a).shape == frame.header(b).shape; };
+  i32 witness = 0;
+  i32 most = 0;
+  for (i32 rank = 0; rank < frame.lane.ranks && 2 * most <= frame.lane.ranks; ++rank) {
+    i32 agreeing = 0;
+    for (i32 other = 0; other < frame.lane.ranks; ++other) agreeing += same(rank, other) ? 1 : 0;
+    if (agreeing > most) {
+      witness = rank;
+      most = agreeing;
+    }
+  }
+  i32 culprit = 0;
+  while (same(culprit, witness)) ++culprit;
+  report.problem = Problem::mismatch;
+  report.culprit = culprit;
+  report.witness = witness;
+  report.agreeing = most;
+  report.culprit_shape = frame.header(culprit).shape;
+  report.witness_shape = frame.header(witness).shape;
+}
+
+template <class Crew>
+FERRY_HD Outcome compare_headers(Crew& crew, const Frame& frame) {
+  if (!await_ranks(crew, frame, Milestone::headed, frame.sequence, Awaited::header)) return Outcome::halted;
+  const bool refused =
+      refuse_if(
+          crew, frame, [&](i32 rank) { return frame.header(rank).status != Status::ok; },
+          [&](i32 rank, Report& report) { describe_status(frame, rank, report); }) ||
+      refuse_if(
+          crew, frame, [&](i32 rank) { return !(frame.header(rank).shape == frame.header(0).shape); },
+          [&](i32, Report& report) { describe_mismatch(frame, report); });
+  return refused ? Outcome::refused : Outcome::ok;
+}
+
+// Rows that were not sent ahead go in place where that is on offer.
+FERRY_HD Way way_between(const Header& sender, bool in_place) {
+  if (sender.ahead) return Way::ahead;
+  return in_place ? Way::direct : Way::streamed;
+}
+
+// True in the last crew to leave the launch, which then sees what all the others did.
+template <class Crew>
+FERRY_HD bool leave(Crew& crew, const Frame& frame) {
+  LaneState& state = *frame.lane.state;
+  crew.sync();
+  const bool last = crew.thread() == 0 && add_acq_rel(state.left, 1U) + 1 == static_cast<u32>(crew.blocks());
+  if (last) state.left = state.counted = state.planned = 0;
+  return crew.any(last);
+}
+
+// Ends the call: this rank will read nothing more of it, so the peers may write the next.
+template <class Crew>
+FERRY_HD void finish(Crew& crew, const Frame& frame) {
+  announce(crew, frame, Milestone::finished, [](byte*) {});
+  if (crew.thread() == 0) frame.lane.state->sequence = frame.sequence;
+}
+
+// Takes a turn in the lane only to say why this rank cannot. One crew runs it, and waits for no header.
+template <class Crew>
+FERRY_HD void run(Crew& crew, const RefusalCall& call) {
+  const Lane& lane = call.lane;
+  const Frame frame = enter(crew, lane, call.operation, 0);
+  if (halted(crew, lane) || !await_previous_call(crew, frame)) return;
+  for (i32 rank = crew.thread(); rank < lane.ranks; rank += crew.threads()) {
+    lane.layout.reason(frame.peers[rank].window, lane.rank) = call.reason;
+  }
+  if (call.steps.open) {
+    publish(crew, frame, {.shape = {.operation = call.operation}, .status = Status::bad_argument}, {});
+  } else {
+    publish_offer(crew, frame, {.withdrawn = true});
+  }
+  finish(crew, frame);
+}
+
+}  // namespace ferry::core

@@ -1,0 +1,68 @@
+// What each rank tells every other at the start of a call.
+#pragma once
+
+#include "core/portable.hpp"
+#include "ferry/dispatch.hpp"
+
+namespace ferry::core {
+
+enum class Operation : u8 { dispatch, redispatch, combine };
+
+// Everything on which the ranks must agree.
+struct Shape {
+  Operation operation = Operation::dispatch;
+  Layout layout = Layout::compact;
+  Type type = Type::byte;
+  u8 scale_size = 0;
+  bool weights = false;   // a float a pick travels with the rows
+  bool each_row = false;  // combine: rows travel one by one, not summed
+  i32 columns = 0;
+  i32 row_bytes = 0;
+  i32 scales = 0;
+  i32 picks = 0;
+  i32 experts = 0;
+  i32 alignment = 0;
+  u32 placement = 0;  // a hash of the table
+  i32 route = 0;      // the stamp of the route that the call follows
+
+  FERRY_HD bool operator==(const Shape&) const = default;
+};
+
+enum class Status : u8 {
+  ok,
+  bad_argument,  // found on the host, which wrote the reason out
+  bad_id,
+  failed_route,
+};
+
+inline constexpr i32 kUnbounded = INT32_MAX;
+
+struct alignas(16) Header {
+  Shape shape;
+  Status status = Status::ok;
+  bool ahead = false;          // this rank has staged its whole batch, or is about to, without waiting
+  bool offer_follows = false;  // the host has yet to size the output
+  i32 tokens = 0;
+  i32 max_tokens = kUnbounded;
+  i32 max_rows = kUnbounded;  // of the output, or of a slab
+  i32 bad_pick = 0;
+  i64 bad_id = 0;
+};
+
+// Where a rank wants its rows written (dispatch), or lets them be read (combine).
+struct alignas(16) Offer {
+  static constexpr i64 kStaged = -1;
+
+  i64 pool_offset = kStaged;
+  i64 row_stride = 0;
+  i32 slab_rows = 0;
+  bool withdrawn = false;  // the host could not make the output, and wrote the reason out
+};
+
+// Why a host refused a call, in words that follow "rank N".
+struct alignas(16) Reason {
+  static constexpr int kBytes = 256;
+  char text[kBytes];
+};
+
+}  // namespace ferry::core

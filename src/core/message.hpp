@@ -1,0 +1,109 @@
+// The unit that crosses a ring: a piece of a row, and a note about it.
+//
+// A row too long for a slot is cut into pieces, and the call makes one pass over its tokens for each.
+#pragma once
+
+#include <algorithm>
+
+#include "core/window.hpp"
+
+namespace ferry::core {
+
+// How the rows of one rank reach another.
+enum class Way : u8 {
+  ahead,     // through the whole ring, which they fit: the sender waits neither for headers nor for credits
+  streamed,  // through the start of the ring, again and again
+  direct,    // in place, while only the notes cross the ring
+};
+
+// A dispatch's note is this, then a `Pick` for each of the token's picks, then the piece's share of the scales.
+// A combine's note is a float for each pick, if values travel back.
+struct alignas(16) NoteHead {
+  i32 token;
+};
+
+struct Ring {
+  u32 slots = 0;
+  u32 slot_bytes = 0;
+  u32 note_offset = 0;
+};
+
+// The size of a call's messages. Ranks that agree on the shape agree on this.
+class Format {
+ public:
+  static constexpr i32 kMaxPayload = 16 << 10;  // a dozen pieces fit in an SM's shared memory
+
+  Format() = default;
+
+  Format(const Shape& shape, const WindowLayout& window) : row_bytes_(shape.row_bytes), scales_(shape.scales) {
+    const bool combine = shape.operation == Operation::combine;
+    const i64 fixed = combine ? (shape.weights ? shape.picks * i64{sizeof(float)} : 0)
+                              : i64{sizeof(NoteHead)} + shape.picks * i64{sizeof(Pick)};
+    // A token's sum needs all of its rows from a rank in the ring at once.
+    const i64 min_slots = std::max(2, shape.each_row ? shape.picks : 1);
+    const i64 slot_limit = window.ring_bytes() / min_slots;
+    const i64 payload = row_bytes_ + i64{scales_} * shape.scale_size;
+    constexpr i64 kLine = WindowLayout::kLine;
+
+    i64 row_part = 0;
+    i64 slot = 0;
+    for (pieces_ = static_cast<i32>(ceil_div(payload, std::min<i64>(kMaxPayload, slot_limit)));; ++pieces_) {
+      row_part = round_up<i64>(ceil_div<i64>(row_bytes_, pieces_), kLine);
+      piece_scales_ = ceil_div(scales_, pieces_);
+      note_bytes_ = static_cast<i32>(round_up<i64>(fixed + i64{piece_scales_} * shape.scale_size, 16));
+      slot = std::max(row_part + round_up<i64>(note_bytes_, kLine), WindowLayout::kMinSlotBytes);
+      if (slot <= slot_limit) break;
+    }
+    piece_bytes_ = static_cast<i32>(row_part);
+
+    const auto ring_of = [&](i64 bytes, i64 slot_bytes, i64 note_offset) {
+      return Ring{static_cast<u32>(std::max(bytes / slot_bytes, min_slots)), static_cast<u32>(slot_bytes),
+                  static_cast<u32>(note_offset)};
+    };
+    rings_[static_cast<int>(Way::ahead)] = ring_of(window.ring_bytes(), slot, row_part);
+    rings_[static_cast<int>(Way::streamed)] = ring_of(window.streaming_bytes(), slot, row_part);
+    rings_[static_cast<int>(Way::direct)] =
+        ring_of(window.streaming_bytes(), std::max(slot - row_part, WindowLayout::kMinSlotBytes), 0);
+  }
+
+  [[nodiscard]] FERRY_HD i32 pieces() const { return pieces_; }
+  [[nodiscard]] FERRY_HD i32 piece_bytes() const { return piece_bytes_; }
+  [[nodiscard]] FERRY_HD i32 note_bytes() const { return note_bytes_; }
+  [[nodiscard]] FERRY_HD const Ring& ring(Way way) const { return rings_[static_cast<int>(way)]; }
+
+  struct Span {
+    i32 first;
+    i32 size;
+  };
+  [[nodiscard]] FERRY_HD Span bytes_of(i32 piece) const { return cut(piece, piece_bytes_, row_bytes_); }
+  [[nodiscard]] FERRY_HD Span scales_of(i32 piece) const { return cut(piece, piece_scales_, scales_); }
+
+ private:
+  FERRY_HD static Span cut(i32 piece, i32 each, i32 total) {
+    const i32 first = piece * each < total ? piece * each : total;
+    return {first, total - first < each ? total - first : each};
+  }
+
+  i32 row_bytes_ = 0, scales_ = 0;
+  i32 pieces_ = 1, piece_bytes_ = 0, piece_scales_ = 0, note_bytes_ = 0;
+  Ring rings_[3];
+};
+
+// The parts of a dispatch's note.
+template <class Byte>
+struct Note {
+  template <class T>
+  using Part = std::conditional_t<std::is_const_v<Byte>, const T, T>;
+
+  Byte* data;
+  i32 pick_count;
+
+  [[nodiscard]] FERRY_HD auto& head() const { return *reinterpret_cast<Part<NoteHead>*>(data); }
+  [[nodiscard]] FERRY_HD auto* picks() const { return reinterpret_cast<Part<Pick>*>(data + sizeof(NoteHead)); }
+  template <class Word>
+  [[nodiscard]] FERRY_HD auto* scales() const {
+    return reinterpret_cast<Part<Word>*>(picks() + pick_count);
+  }
+};
+
+}  // namespace ferry::core

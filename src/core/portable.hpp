@@ -1,0 +1,98 @@
+// What lets the protocol compile for both host and device: annotations, integers and atomics.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+#ifdef __CUDACC__
+#include <cuda/atomic>
+#define FERRY_HD __host__ __device__ __forceinline__
+#else
+#define FERRY_HD inline
+#endif
+
+namespace ferry {
+
+using std::byte;
+using i16 = std::int16_t;
+using i32 = std::int32_t;
+using i64 = std::int64_t;
+using u8 = std::uint8_t;
+using u16 = std::uint16_t;
+using u32 = std::uint32_t;
+using u64 = std::uint64_t;
+
+template <class T>
+FERRY_HD constexpr T ceil_div(T value, T unit) {
+  return (value + unit - 1) / unit;
+}
+
+template <class T>
+FERRY_HD constexpr T round_up(T value, T unit) {
+  return ceil_div(value, unit) * unit;
+}
+
+namespace core {
+
+// Whoever can see an atomic: other ranks and the host, or only this rank's own workers.
+enum class Scope : u8 { system, rank };
+
+#ifdef __CUDA_ARCH__
+namespace atomics = ::cuda::std;
+template <class T, Scope scope>
+using AtomicRef =
+    ::cuda::atomic_ref<T, scope == Scope::system ? ::cuda::thread_scope_system : ::cuda::thread_scope_device>;
+#else
+namespace atomics = ::std;
+template <class T, Scope>
+using AtomicRef = std::atomic_ref<T>;
+#endif
+
+template <Scope scope = Scope::system, class T>
+FERRY_HD T load_acquire(T& word) {
+  return AtomicRef<T, scope>(word).load(atomics::memory_order_acquire);
+}
+
+template <Scope scope = Scope::system, class T>
+FERRY_HD T load_relaxed(T& word) {
+  return AtomicRef<T, scope>(word).load(atomics::memory_order_relaxed);
+}
+
+template <class T>
+FERRY_HD void store_release(T& word, T value) {
+  AtomicRef<T, Scope::system>(word).store(value, atomics::memory_order_release);
+}
+
+template <class T>
+FERRY_HD void store_relaxed(T& word, T value) {
+  AtomicRef<T, Scope::system>(word).store(value, atomics::memory_order_relaxed);
+}
+
+// Read-modify-writes stay inside a rank: a window may be host memory, where a GPU has none.
+
+template <class T>
+FERRY_HD T add_relaxed(T& word, T value) {
+  return AtomicRef<T, Scope::rank>(word).fetch_add(value, atomics::memory_order_relaxed);
+}
+
+template <class T>
+FERRY_HD T add_acq_rel(T& word, T value) {
+  return AtomicRef<T, Scope::rank>(word).fetch_add(value, atomics::memory_order_acq_rel);
+}
+
+template <class T>
+FERRY_HD T exchange_relaxed(T& word, T value) {
+  return AtomicRef<T, Scope::rank>(word).exchange(value, atomics::memory_order_relaxed);
+}
+
+FERRY_HD int count_ones(u32 bits) {
+#ifdef __CUDA_ARCH__
+  return __popc(bits);
+#else
+  return __builtin_popcount(bits);
+#endif
+}
+
+}  // namespace core
+}  // namespace ferry

@@ -1,0 +1,122 @@
+// The order in which agents take their work.
+//
+// Each call has two sides. The *token side* walks this rank's own tokens in order, and may wait for all the
+// slots of one token. The *expert side* serves a queue for each peer, and never waits on one while another
+// could move. So the lowest unfinished token of every rank can always go on, and rings cannot deadlock.
+#pragma once
+
+#include "core/ring.hpp"
+
+namespace ferry::core {
+
+struct Item {
+  i32 piece;
+  i32 token;  // on the expert side: its place among those from the same peer
+};
+
+FERRY_HD Item item_at(u32 position, u32 tokens) {
+  if (position < tokens) return {0, static_cast<i32>(position)};
+  return {static_cast<i32>(position / tokens), static_cast<i32>(position % tokens)};
+}
+
+class TokenWalk {
+ public:
+  FERRY_HD TokenWalk(Post post, i32 tokens, i32 pieces)
+      : next_(post.index), stride_(post.count), tokens_(tokens), end_(static_cast<u32>(tokens) * pieces) {}
+
+  [[nodiscard]] FERRY_HD bool done() const { return next_ >= end_; }
+  [[nodiscard]] FERRY_HD Item item() const { return item_at(next_, tokens_); }
+  FERRY_HD void advance() { next_ += stride_; }
+
+ private:
+  u32 next_, stride_, tokens_, end_;
+};
+
+// Queues are dealt out as *streams*: every n-th token of one peer. With enough agents, each has one stream.
+FERRY_HD constexpr i32 streams_an_agent(i32 ranks, i32 agents) { return ceil_div(2 * ranks, agents); }
+
+// Gives each peer one stream if its queue holds anything, and the rest in proportion to the queues' lengths.
+template <class Crew>
+FERRY_HD void deal_streams(Crew& crew, const Frame& frame, i32 agents) {
+  if (agents == 0) return;
+  const i32 ranks = frame.lane.ranks;
+  const i32 streams = agents * streams_an_agent(ranks, agents);
+  crew.sync();
+  for (i32 rank = crew.thread(); rank < ranks; rank += crew.threads()) {
+    i64 total = 0;
+    i64 before = 0;
+    i32 busy = 0;
+    i32 busy_before = 0;
+    for (i32 other = 0; other < ranks; ++other) {
+      if (other == rank) {
+        before = total;
+        busy_before = busy;
+      }
+      total += frame.peers[other].queue;
+      busy += frame.peers[other].queue > 0 ? 1 : 0;
+    }
+    frame.peers[rank].first_stream = total == 0 ? 0 : busy_before + static_cast<i32>((streams - busy) * before / total);
+  }
+  crew.sync();
+}
+
+template <class Agent>
+class QueueWalk {
+ public:
+  FERRY_HD QueueWalk(Agent& agent, const Frame& frame, Post post, i32 pieces)
+      : agent_(agent), frame_(frame), waiting_(agent.desk().cursors) {
+    const i32 ranks = frame.lane.ranks;
+    const i32 streams = post.count * streams_an_agent(ranks, post.count);
+    const auto first_of = [&](i32 rank) { return rank < ranks ? frame.peers[rank].first_stream : streams; };
+    i32 rank = 0;
+    for (i32 stream = post.index; stream < streams; stream += post.count) {
+      while (first_of(rank + 1) <= stream) ++rank;
+      const Cursor cursor{rank, static_cast<u32>(stream - first_of(rank)),
+                          static_cast<u32>(first_of(rank + 1) - first_of(rank)),
+                          static_cast<u32>(frame.peers[rank].queue) * pieces};
+      if (cursor.next >= cursor.end) continue;
+      if (agent.lane() == 0) waiting_[open_] = cursor;
+      current_ = cursor;
+      ++open_;
+    }
+    agent.sync();
+  }
+
+  [[nodiscard]] FERRY_HD bool done() const { return open_ == 0; }
+  // With one stream left, the agent may start on an item before its slot is ready.
+  [[nodiscard]] FERRY_HD bool alone() const { return open_ == 1; }
+  [[nodiscard]] FERRY_HD i32 rank() const { return current_.rank; }
+  [[nodiscard]] FERRY_HD Item item() const { return item_at(current_.next, frame_.peers[current_.rank].queue); }
+
+  // Offers each stream's next item to `serve`, until it takes one.
+  template <class Serve>
+  FERRY_HD bool step(Serve serve) {
+    for (i32 tried = 1; !serve(); ++tried) {
+      if (!alone()) rotate();
+      if (tried == open_) return false;
+    }
+    current_.next += current_.stride;
+    if (current_.next >= current_.end && --open_ > 0) current_ = waiting_[open_ - 1];
+    return true;
+  }
+
+ private:
+  // The other `open_ - 1` streams wait in the desk, and take turns at being the current one.
+  FERRY_HD void rotate() {
+    turn_ = turn_ + 1 < open_ - 1 ? turn_ + 1 : 0;
+    const Cursor next = waiting_[turn_];
+    agent_.sync();
+    if (agent_.lane() == 0) waiting_[turn_] = current_;
+    agent_.sync();
+    current_ = next;
+  }
+
+  Agent& agent_;
+  const Frame& frame_;
+  Cursor* waiting_;
+  Cursor current_{};
+  i32 open_ = 0;
+  i32 turn_ = 0;
+};
+
+}  // namespace ferry::core

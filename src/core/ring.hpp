@@ -1,0 +1,190 @@
+// Messages between two ranks. Message i of a call takes slot i mod N of the ring, on lap i / N.
+//
+// Each slot has two flags, so any agent may send or receive any message, and two ranks need not agree on how
+// many agents they have. A flag holds the call's sequence number and the lap, so it is never cleared.
+#pragma once
+
+#include "core/wait.hpp"
+
+namespace ferry::core {
+
+// Whether memory will be touched again soon. A ring should stay in the cache while the rows stream past it.
+enum class Reuse : u8 { none, soon };
+
+// One destination or source of the piece that an agent is working on.
+struct Leg {
+  byte* row = nullptr;
+  byte* note = nullptr;
+  u64* gate = nullptr;    // must show its lap before the slot is touched
+  u64* signal = nullptr;  // is set to `lap` afterwards
+  u32 lap = 0;
+  i32 rank = 0;
+  i32 number = 0;  // of the row, where the leg ends in this rank's output
+  Reuse reuse = Reuse::none;
+};
+
+struct Term {
+  const byte* row;
+  float weight;
+  Reuse reuse = Reuse::none;
+};
+
+// A position in one peer's queue: see queues.hpp.
+struct Cursor {
+  i32 rank;
+  u32 next;
+  u32 stride;
+  u32 end;
+};
+
+// An agent's own memory.
+struct Desk {
+  Term* terms;  // a pick each, and the biases
+  Cursor* cursors;
+  Leg* legs;  // a pick each
+
+  FERRY_HD Desk(byte* memory, i32 picks, i32 streams)
+      : terms(reinterpret_cast<Term*>(memory)),
+        cursors(reinterpret_cast<Cursor*>(terms + picks + 2)),
+        legs(reinterpret_cast<Leg*>(cursors + streams)) {}
+
+  static constexpr i32 bytes(i32 picks, i32 streams) {
+    return round_up<i32>((picks + 2) * i32{sizeof(Term)} + streams * i32{sizeof(Cursor)} + picks * i32{sizeof(Leg)},
+                         16);
+  }
+};
+
+// No agent is 2^24 laps ahead of another, so the low bits of the lap are enough.
+FERRY_HD u64 flag_value(u64 sequence, u32 lap) { return sequence << 24U | (lap & 0xff'ffffU); }
+
+FERRY_HD Leg outgoing(const Frame& frame, const Format& format, i32 rank, i32 piece, i32 message) {
+  const Peer& peer = frame.peers[rank];
+  const Lane& lane = frame.lane;
+  const Ring& ring = format.ring(peer.way_out);
+  const u32 index = piece * peer.messages_out + message;
+  const u32 lap = index / ring.slots;
+  const u32 slot = index - lap * ring.slots;
+  byte* const place = lane.layout.ring(peer.window, lane.rank) + i64{slot} * ring.slot_bytes;
+  // The first lap needs no credit: the peer has finished the lane's previous call.
+  return {.row = peer.way_out == Way::direct ? nullptr : place,
+          .note = place + ring.note_offset,
+          .gate = lap == 0 ? nullptr : lane.layout.freed(lane.window, rank, slot),
+          .signal = lane.layout.filled(peer.window, lane.rank, slot),
+          .lap = lap,
+          .rank = rank,
+          .reuse = peer.way_out == Way::direct ? Reuse::none : Reuse::soon};
+}
+
+FERRY_HD Leg incoming(const Frame& frame, const Format& format, i32 rank, i32 piece, i32 message) {
+  const Peer& peer = frame.peers[rank];
+  const Lane& lane = frame.lane;
+  const Ring& ring = format.ring(peer.way_in);
+  const u32 index = piece * peer.messages_in + message;
+  const u32 lap = index / ring.slots;
+  const u32 slot = index - lap * ring.slots;
+  byte* const place = lane.layout.ring(lane.window, rank) + i64{slot} * ring.slot_bytes;
+  const bool reused = index + ring.slots < format.pieces() * peer.messages_in;
+  return {.row = peer.way_in == Way::direct ? nullptr : place,
+          .note = place + ring.note_offset,
+          .gate = lane.layout.filled(lane.window, rank, slot),
+          .signal = reused ? lane.layout.freed(peer.window, lane.rank, slot) : nullptr,
+          .lap = lap,
+          .rank = rank,
+          .reuse = peer.way_in == Way::direct ? Reuse::none : Reuse::soon};
+}
+
+// The legs that an agent is working on, in its desk.
+template <class Agent, Awaited awaited>
+class Legs {
+ public:
+  FERRY_HD Legs(Agent& agent, const Frame& frame, Leg* legs) : agent_(agent), frame_(frame), legs_(legs) {}
+
+  [[nodiscard]] FERRY_HD Leg* data() const { return legs_; }
+  [[nodiscard]] FERRY_HD i32 size() const { return size_; }
+
+  // Once the lanes have written `size` legs.
+  FERRY_HD void set(i32 size) {
+    size_ = size;
+    agent_.sync();
+  }
+
+  // Acquires every gate. If all are open, the slots are the whole agent's to read or write.
+  [[nodiscard]] FERRY_HD bool open() const {
+    bool closed = false;
+    for (i32 i = agent_.lane(); i < size_; i += Agent::kLanes) closed |= !is_open(frame_, legs_[i]);
+    if (agent_.vote(closed) != 0) return false;
+    agent_.sync();
+    return true;
+  }
+
+  [[nodiscard]] FERRY_HD Stall stall() const {
+    for (i32 i = 0; i < size_; ++i) {
+      if (!is_open(frame_, legs_[i])) return {awaited, legs_[i].rank};
+    }
+    return {awaited, legs_[0].rank};
+  }
+
+  // Tells each receiver that its message is whole, and counts the bytes that crossed.
+  FERRY_HD void deliver(i32 row_bytes, i32 scale_bytes, i32 note_bytes) const {
+    agent_.mover().flush();
+    for (i32 i = agent_.lane(); i < size_; i += Agent::kLanes) {
+      const Leg& leg = legs_[i];
+      store_release(*leg.signal, flag_value(frame_.sequence, leg.lap));
+      Agent::Idler::wake(frame_.peers[leg.rank].window);
+      if (leg.rank == frame_.lane.rank) continue;
+      LinkCounters& link = frame_.lane.traffic[leg.rank];
+      if (leg.row != nullptr) add_relaxed<u64>(link.sent, row_bytes + scale_bytes);
+      if (note_bytes > 0) add_relaxed<u64>(link.metadata, note_bytes - scale_bytes);
+    }
+    agent_.sync();
+  }
+
+  // Hands the slots back to their senders.
+  FERRY_HD void release() const {
+    agent_.sync();
+    for (i32 i = agent_.lane(); i < size_; i += Agent::kLanes) credit(agent_, frame_, legs_[i]);
+    agent_.sync();
+  }
+
+  // For an agent that holds a single leg in every lane.
+  FERRY_HD static bool is_open(Agent& agent, const Frame& frame, const Leg& leg) {
+    if (agent.vote(agent.lane() == 0 && !is_open(frame, leg)) != 0) return false;
+    agent.sync();
+    return true;
+  }
+
+  FERRY_HD static void credit(Agent& agent, const Frame& frame, const Leg& leg) {
+    if (leg.signal == nullptr) return;
+    agent.mover().credit(*leg.signal, flag_value(frame.sequence, leg.lap));
+    Agent::Idler::wake(frame.peers[leg.rank].window);
+  }
+
+ private:
+  FERRY_HD static bool is_open(const Frame& frame, const Leg& leg) {
+    // A sender waits for the receiver to be done with the lap before.
+    const u32 lap = awaited == Awaited::credit ? leg.lap - 1 : leg.lap;
+    return leg.gate == nullptr || load_acquire(*leg.gate) == flag_value(frame.sequence, lap);
+  }
+
+  Agent& agent_;
+  const Frame& frame_;
+  Leg* legs_;
+  i32 size_ = 0;
+};
+
+// The lanes visit `0 <= k < count`, and those for which `read(k)` is `keep` get consecutive places in that
+// order, from `first`: `put(k, value, place)`. Returns the next place.
+template <class Agent, class Read, class Keep, class Put>
+FERRY_HD i32 pack(Agent& agent, i32 count, i32 first, Read read, Keep keep, Put put) {
+  for (i32 base = 0; base < count; base += Agent::kLanes) {
+    const i32 k = base + agent.lane();
+    const auto value = read(k < count ? k : 0);
+    const bool kept = k < count && keep(value);
+    const u32 votes = agent.vote(kept);
+    if (kept) put(k, value, first + count_ones(votes & ((1U << agent.lane()) - 1)));
+    first += count_ones(votes);
+  }
+  return first;
+}
+
+}  // namespace ferry::core

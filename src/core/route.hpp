@@ -1,0 +1,110 @@
+// The opaque arrays of a route, and the reading of the caller's picks into them.
+#pragma once
+
+#include "core/matrix.hpp"
+#include "core/placement.hpp"
+#include "ferry/array.hpp"
+
+namespace ferry::core {
+
+// One entry of `Route::plan`. The three ordinals are prefix sums over this rank's picks, in their order.
+struct alignas(16) Pick {
+  i16 seat = -1;  // -1: no expert
+  u16 rank : 15 = 0;
+  u16 last : 1 = 0;   // no later pick of the token is on this rank, so this one stands for the token there
+  i32 in_expert = 0;  // earlier picks of the same expert
+  i32 in_rank = 0;    // earlier picks on the same rank
+  union {
+    i32 token_in_rank = 0;  // in a plan: earlier tokens that go to the same rank
+    float weight;           // on the wire, where the message's number tells the above
+  };
+
+  [[nodiscard]] FERRY_HD bool valid() const { return seat >= 0; }
+};
+static_assert(sizeof(Pick) == 16);
+
+// The columns of `Route::origins`.
+enum OriginColumn : u8 { kSourceToken, kFirstInRank, kFirstRow };
+
+// What one rank sends in a dispatch. Every rank learns every other's.
+struct Counts {
+  i32* words;
+  i32 ranks;
+
+  FERRY_HD static constexpr i32 size(i32 ranks, i32 experts) { return 2 * ranks + experts; }
+
+  [[nodiscard]] FERRY_HD i32& tokens_to(i32 rank) const { return words[rank]; }
+  [[nodiscard]] FERRY_HD i32& picks_to(i32 rank) const { return words[ranks + rank]; }
+  [[nodiscard]] FERRY_HD i32& picks_of(i32 seat) const { return words[2 * ranks + seat]; }
+
+  // Counts `pick` and gives it its ordinals. Call it for one pick after another.
+  FERRY_HD void number(Pick& pick) const {
+    pick.in_expert = picks_of(pick.seat)++;
+    pick.in_rank = picks_to(pick.rank)++;
+    pick.token_in_rank = tokens_to(pick.rank);
+    tokens_to(pick.rank) += pick.last;
+  }
+};
+
+// `Route::ledger`.
+struct Ledger {
+  struct Entry {
+    i32 tokens_from;
+    i32 picks_from;
+    i32 first_here;   // the tokens that this rank received from lower ranks than the peer
+    i32 first_there;  // the tokens that the peer received from lower ranks than this one
+  };
+  static constexpr i32 kEntryWords = sizeof(Entry) / sizeof(i32);
+
+  i32* words = nullptr;
+  i32 ranks = 0;
+
+  static constexpr i32 size(i32 ranks, i32 experts) {
+    return kEntryWords * ranks + 1 + Counts::size(ranks, experts);
+  }
+
+  [[nodiscard]] FERRY_HD Entry& peer(i32 rank) const { return reinterpret_cast<Entry*>(words)[rank]; }
+  // Names the dispatch that made the route, alike on every rank. 0: that dispatch failed.
+  [[nodiscard]] FERRY_HD i32& stamp() const { return words[i64{kEntryWords} * ranks]; }
+  [[nodiscard]] FERRY_HD Counts sent() const { return {&stamp() + 1, ranks}; }
+};
+
+// The caller's expert ids, or its mask of ranks: there, column r picks the one expert of rank r.
+struct PickReader {
+  Input ids;
+  Type type = Type::int32;
+  i32 picks = 0;
+  i32 experts = 0;
+  Seating seating;
+
+  [[nodiscard]] FERRY_HD i64 id(i32 token, i32 k) const {
+    if (type == Type::int64) return ids.at<i64>(token, k);
+    if (type == Type::int32) return ids.at<i32>(token, k);
+    return ids.at<u8>(token, k) != 0 ? k : -1;
+  }
+
+  [[nodiscard]] FERRY_HD bool is_expert(i64 id) const { return id >= 0 && id < experts; }
+  [[nodiscard]] FERRY_HD bool is_bad(i64 id) const { return id != -1 && !is_expert(id); }
+
+  // A pick without its ordinals. A bad id reads as no expert.
+  [[nodiscard]] FERRY_HD Pick read(i32 token, i32 k) const {
+    Pick pick;
+    const i64 expert = id(token, k);
+    if (!is_expert(expert)) return pick;
+    const Home home = seating.home(static_cast<i32>(expert));
+    bool again = false;
+    for (i32 later = k + 1; later < picks; ++later) {
+      const i64 other = id(token, later);
+      again |= is_expert(other) && seating.holds(home.rank, static_cast<i32>(other));
+    }
+    pick.seat = home.seat;
+    pick.rank = static_cast<u16>(home.rank);
+    pick.last = again ? 0 : 1;
+    return pick;
+  }
+};
+
+// What planning returns when it found no bad id; otherwise it returns the first one's `token * K + k`.
+inline constexpr i32 kNoBadPick = INT32_MAX;
+
+}  // namespace ferry::core

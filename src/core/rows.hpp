@@ -1,0 +1,123 @@
+// Where a dispatch's rows go. Every rank works this out for every rank, from the same counts.
+#pragma once
+
+#include "core/handshake.hpp"
+
+namespace ferry::core {
+
+// The picks of one expert by the ranks below `end`.
+FERRY_HD i32 picks_below(const Frame& frame, i32 seat, i32 end) {
+  i32 picks = 0;
+  for (i32 rank = 0; rank < end; ++rank) picks += frame.counts(rank).picks_of(seat);
+  return picks;
+}
+
+// The tokens that `receiver` gets from the ranks below `end`.
+FERRY_HD i32 tokens_below(const Frame& frame, i32 receiver, i32 end) {
+  i32 tokens = 0;
+  for (i32 rank = 0; rank < end; ++rank) tokens += frame.counts(rank).tokens_to(receiver);
+  return tokens;
+}
+
+// Fills the frame's tables from the counts.
+template <class Crew>
+FERRY_HD void add_up_counts(Crew& crew, const DispatchCall& call, const Frame& frame) {
+  const Shape& shape = call.header.shape;
+  const i32 me = frame.lane.rank;
+  const i32 ranks = frame.lane.ranks;
+  const i32 first = call.reader.seating.first_seat(me);
+  for (i32 seat = crew.thread(); seat <= shape.experts; seat += crew.threads()) {
+    const i32 total = seat < shape.experts ? picks_below(frame, seat, ranks) : 0;
+    frame.starts[seat] = shape.layout == Layout::slabs ? total : round_up(total, shape.alignment);
+    if (seat >= first && seat < first + call.local_experts) frame.totals[seat - first] = total;
+  }
+  // The crew's last threads, so that these loads overlap the ones above.
+  for (i32 rank = crew.threads() - 1 - crew.thread(); rank < ranks; rank += crew.threads()) {
+    frame.peers[rank].ledger = {.tokens_from = frame.counts(rank).tokens_to(me),
+                                .picks_from = frame.counts(rank).picks_to(me),
+                                .first_here = tokens_below(frame, me, rank),
+                                .first_there = tokens_below(frame, rank, me)};
+  }
+  crew.scan(frame.starts, shape.experts + 1);
+}
+
+FERRY_HD i32 tokens_received(const Frame& frame) {
+  const Ledger::Entry& last = frame.peers[frame.lane.ranks - 1].ledger;
+  return last.first_here + last.tokens_from;
+}
+
+// The first row of an expert on the rank that holds it.
+FERRY_HD i32 first_row(const DispatchCall& call, const Frame& frame, i32 owner, i32 seat) {
+  const i32 first = call.reader.seating.first_seat(owner);
+  if (call.header.shape.layout == Layout::slabs) return (seat - first) * frame.peers[owner].slab_rows;
+  return frame.starts[seat] - frame.starts[first];
+}
+
+// The row of one of `source`'s picks, in a layout that groups by expert.
+FERRY_HD i32 row_of(const DispatchCall& call, const Frame& frame, i32 source, const Pick& pick) {
+  return first_row(call, frame, pick.rank, pick.seat) + picks_below(frame, pick.seat, source) + pick.in_expert;
+}
+
+// What a rank's `max_rows` must cover.
+struct Need {
+  i32 rows;
+  i32 local_expert;  // of the fullest slab
+};
+
+FERRY_HD Need rows_needed(const DispatchCall& call, const Frame& frame, i32 rank) {
+  const Layout layout = call.header.shape.layout;
+  if (layout == Layout::compact) return {tokens_below(frame, rank, frame.lane.ranks), -1};
+  const i32 first = call.reader.seating.first_seat(rank);
+  const i32 end = call.reader.seating.first_seat(rank + 1);
+  if (layout == Layout::expanded) return {frame.starts[end] - frame.starts[first], -1};
+  Need need{0, 0};
+  for (i32 seat = first; seat < end; ++seat) {
+    const i32 rows = frame.starts[seat + 1] - frame.starts[seat];
+    if (rows > need.rows) need = {rows, seat - first};
+  }
+  return need;
+}
+
+// The lowest rank with the most tokens.
+FERRY_HD i32 busiest_rank(const Frame& frame) {
+  i32 busiest = 0;
+  i32 most = 0;
+  for (i32 rank = 0; rank < frame.lane.ranks; ++rank) {
+    const i32 tokens = frame.header(rank).tokens;
+    if (tokens > most) {
+      busiest = rank;
+      most = tokens;
+    }
+  }
+  return busiest;
+}
+
+// Refuses a call that would overflow any rank's output.
+template <class Crew>
+FERRY_HD bool refuse_overflow(Crew& crew, const DispatchCall& call, const Frame& frame) {
+  const auto over_tokens = [&](i32 rank) {
+    return frame.header(busiest_rank(frame)).tokens > frame.header(rank).max_tokens;
+  };
+  return refuse_if(
+      crew, frame,
+      [&](i32 rank) {
+        return over_tokens(rank) || rows_needed(call, frame, rank).rows > frame.header(rank).max_rows;
+      },
+      [&](i32 rank, Report& report) {
+        if (over_tokens(rank)) {
+          report.problem = Problem::too_many_tokens;
+          report.culprit = busiest_rank(frame);
+          report.witness = rank;
+          report.value = frame.header(report.culprit).tokens;
+          report.limit = frame.header(rank).max_tokens;
+        } else {
+          const Need need = rows_needed(call, frame, rank);
+          report.problem = Problem::overflow;
+          report.value = need.rows;
+          report.place = need.local_expert;
+          report.limit = frame.header(rank).max_rows;
+        }
+      });
+}
+
+}  // namespace ferry::core

@@ -1,0 +1,67 @@
+// The host back end: the protocol over shared memory, run by the caller's thread and its workers.
+#include "backend/backend.hpp"
+
+#include <algorithm>
+
+#include "backend/host_region.hpp"
+#include "core/combine.hpp"
+#include "cpu/crew.hpp"
+#include "cpu/workers.hpp"
+#include "os/identity.hpp"
+
+namespace ferry::cpu {
+namespace {
+
+using backend::Region;
+
+class CpuBackend final : public backend::Backend {
+ public:
+  [[nodiscard]] backend::Hardware hardware() const override { return {}; }
+  [[nodiscard]] std::vector<Link> links() const override { return {Link::shared_memory}; }
+
+  [[nodiscard]] backend::Capacity capacity(Link /*link*/, i32 sharing) const override {
+    constexpr i32 kMaxThreads = 256;    // threads sleep, so they need not all have a core
+    constexpr i32 kThreadsToFill = 8;  // at 10 GB/s a core, these take a socket's share of memory bandwidth
+    return {.fair_share = kMaxThreads,
+            .default_sms = std::clamp(os::usable_cores() / sharing, 1, kThreadsToFill),
+            .streaming_bytes = i64{1} << 20};
+  }
+
+  std::shared_ptr<Region> reserve(Link /*link*/, std::size_t bytes, std::span<const i32> /*ordinals*/) override {
+    return reserve_on_host(bytes);
+  }
+  std::shared_ptr<Region> reserve_on_host(std::size_t bytes) override {
+    return std::make_shared<backend::HostRegion>(bytes);
+  }
+
+  void copy(void* to, const void* from, std::size_t bytes) override { std::memcpy(to, from, bytes); }
+  void zero(void* to, std::size_t bytes) override { std::memset(to, 0, bytes); }
+
+  [[nodiscard]] std::optional<std::string> foreign(const void* /*data*/) const override { return std::nullopt; }
+  std::shared_ptr<backend::Timeline> timeline(Stream /*stream*/) override { return nullptr; }
+  [[nodiscard]] bool capturing(Stream /*stream*/) const override { return false; }
+
+  void launch(backend::AnyCall call, backend::Target target) override {
+    std::visit([&](const auto* which) { run(*which, target.sms); }, call);
+  }
+  void wait(Stream /*stream*/) override {}
+  void wait_for_device() override {}
+
+ private:
+  template <class Call>
+  void run(const Call& call, i32 threads) {
+    workers_.at(call.lane.index).run(threads, [&](i32 thread) {
+      Crew crew(thread, threads, core::table_bytes(call));
+      core::run(crew, call);
+    });
+  }
+
+  std::array<Workers, core::kMaxLanes> workers_;
+};
+
+}  // namespace
+}  // namespace ferry::cpu
+
+std::unique_ptr<ferry::backend::Backend> ferry::backend::make_cpu_backend(const GroupOptions& /*options*/) {
+  return std::make_unique<cpu::CpuBackend>();
+}

@@ -1,0 +1,154 @@
+// One CPU thread as a crew of the protocol, and as that crew's only agent. See core/frame.hpp.
+#pragma once
+
+#include <cstring>
+#include <numeric>
+#include <vector>
+
+#include "core/dispatch.hpp"
+#include "cpu/idler.hpp"
+#include "cpu/sum.hpp"
+
+namespace ferry::cpu {
+
+// A CPU needs no buffer between two places in memory: it notes the source, and moves the bytes at the store.
+class Mover {
+ public:
+  explicit Mover(byte* note) : note_(note) {}
+
+  static void recycle() {}
+  static void await() {}
+  static void flush() {}
+
+  void fetch(const byte* row, i32 /*bytes*/, core::Reuse /*reuse*/) { row_ = row; }
+  void fetch_note(const byte* note, i32 /*bytes*/) { fetched_note_ = note; }
+  void sum(const core::Term* terms, i32 count, i32 /*bytes*/, Type type) {
+    row_ = nullptr;
+    terms_ = {terms, static_cast<std::size_t>(count)};
+    type_ = type;
+  }
+
+  [[nodiscard]] byte* note() const { return note_; }
+  [[nodiscard]] const byte* fetched_note() const { return fetched_note_; }
+
+  void store(byte* row, i32 bytes) const {
+    if (row_ != nullptr) {
+      std::memcpy(row, row_, bytes);
+    } else {
+      cpu::sum(terms_, row, bytes, type_);
+    }
+  }
+
+  void store(const core::Leg* legs, i32 count, i32 bytes, i32 note_bytes) const {
+    for (const core::Leg& leg : std::span(legs, count)) {
+      if (leg.row != nullptr) store(leg.row, bytes);
+      if (note_bytes > 0) std::memcpy(leg.note, note_, note_bytes);
+    }
+  }
+
+  static void credit(u64& flag, u64 value) { core::store_release(flag, value); }
+
+ private:
+  byte* note_;
+  const byte* fetched_note_ = nullptr;
+  const byte* row_ = nullptr;
+  std::span<const core::Term> terms_;
+  Type type_ = Type::float32;
+};
+
+// Memory aligned for the protocol's structs.
+class Scratch {
+ public:
+  explicit Scratch(i32 bytes) : blocks_(ceil_div<std::size_t>(bytes, sizeof(Block))) {}
+  byte* data() { return reinterpret_cast<byte*>(blocks_.data()); }
+
+ private:
+  struct alignas(16) Block {
+    byte bytes[16];
+  };
+  std::vector<Block> blocks_;
+};
+
+class Agent {
+ public:
+  using Idler = cpu::Idler;
+  static constexpr i32 kLanes = 1;
+
+  Agent(const core::Call& call, i32 streams)
+      : desk_memory_(core::Desk::bytes(call.header.shape.picks, streams)),
+        note_memory_(call.format.note_bytes()),
+        desk_(desk_memory_.data(), call.header.shape.picks, streams),
+        mover_(note_memory_.data()) {}
+
+  static i32 lane() { return 0; }
+  static void sync() {}
+  static u32 vote(bool yes) { return yes ? 1 : 0; }
+  [[nodiscard]] const core::Desk& desk() const { return desk_; }
+  Mover& mover() { return mover_; }
+
+ private:
+  Scratch desk_memory_;
+  Scratch note_memory_;
+  core::Desk desk_;
+  Mover mover_;
+};
+
+class Crew {
+ public:
+  using Idler = cpu::Idler;
+
+  Crew(i32 block, i32 blocks, i32 table_bytes) : block_(block), blocks_(blocks), tables_(table_bytes) {}
+
+  static i32 thread() { return 0; }
+  static i32 threads() { return 1; }
+  [[nodiscard]] i32 block() const { return block_; }
+  [[nodiscard]] i32 blocks() const { return blocks_; }
+  static void sync() {}
+  static bool any(bool yes) { return yes; }
+  static void scan(i32* values, i32 count) { std::exclusive_scan(values, values + count, values, 0); }
+  static void fill(byte* bytes, byte value, i64 count) { std::fill_n(bytes, count, value); }
+  byte* tables() { return tables_.data(); }
+
+  // One thread plans: a pick takes nanoseconds, and its row microseconds.
+  [[nodiscard]] core::Planned plan(const core::DispatchCall& call, const core::Frame& /*frame*/) const {
+    core::Planned planned{.ok = true, .blocks = 1, .bad_pick = core::kNoBadPick};
+    if (block_ != 0) return planned;
+    const core::PickReader& reader = call.reader;
+    const core::Counts counts = call.ledger.sent();
+    std::fill_n(counts.words, core::Counts::size(counts.ranks, reader.experts), 0);
+    for (i32 token = 0, index = 0; token < call.header.tokens; ++token) {
+      for (i32 k = 0; k < reader.picks; ++k, ++index) {
+        core::Pick pick = reader.read(token, k);
+        if (pick.valid()) counts.number(pick);
+        if (reader.is_bad(reader.id(token, k))) planned.bad_pick = std::min(planned.bad_pick, index);
+        call.plan[index] = pick;
+      }
+    }
+    return planned;
+  }
+
+  [[nodiscard]] core::Staff staff(core::Duty duty) const {
+    return {duty == core::Duty::receive ? 0 : blocks_, duty == core::Duty::send ? 0 : blocks_};
+  }
+
+  template <template <class> class Sender, template <class> class Receiver, class Call>
+  void work(const Call& call, const core::Frame& frame, core::Duty duty) const {
+    const core::Post post{block_, blocks_};
+    const i32 streams = core::streams_an_agent(frame.lane.ranks, blocks_);
+    Agent sending(call, streams);
+    Agent receiving(call, streams);
+    const auto play = [&](auto&&... roles) { core::play(sending, frame, roles...); };
+    const auto sender = [&] { return Sender<Agent>(sending, call, frame, post); };
+    const auto receiver = [&] { return Receiver<Agent>(receiving, call, frame, post); };
+    if (duty == core::Duty::send) return play(sender());
+    if (duty == core::Duty::receive) return play(receiver());
+    play(sender(), receiver());
+  }
+
+ private:
+  i32 block_;
+  i32 blocks_;
+  Scratch tables_;
+};
+
+}  // namespace ferry::cpu

@@ -1,0 +1,107 @@
+#include "cpu/sum.hpp"
+
+#include "cpu/scalar.hpp"
+
+// Highway compiles the rest of this file once for each instruction set, and picks one at run time.
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/sum.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace ferry::cpu::HWY_NAMESPACE {
+namespace {
+
+#if HWY_NATIVE_FMA
+namespace hn = hwy::HWY_NAMESPACE;
+using Floats = hn::ScalableTag<float>;
+using Words = hn::RebindToUnsigned<Floats>;
+using Vector = hn::Vec<Floats>;
+
+template <Type type>
+HWY_INLINE Vector load(const byte* row, i32 index) {
+  if constexpr (type == Type::float32) {
+    return hn::LoadU(Floats(), reinterpret_cast<const float*>(row) + index);
+  } else {
+    using Half = std::conditional_t<type == Type::float16, hwy::float16_t, hwy::bfloat16_t>;
+    return hn::PromoteTo(Floats(), hn::LoadU(hn::Rebind<Half, Floats>(), reinterpret_cast<const Half*>(row) + index));
+  }
+}
+
+template <Type type>
+HWY_INLINE void store(Vector value, byte* row, i32 index) {
+  const auto is_nan = hn::IsNaN(value);
+  const Vector canonical = hn::IfThenElse(is_nan, hn::BitCast(Floats(), hn::Set(Words(), kCanonicalNan)), value);
+  if constexpr (type == Type::float32) {
+    hn::StoreU(canonical, Floats(), reinterpret_cast<float*>(row) + index);
+  } else if constexpr (type == Type::float16) {
+    const hn::Rebind<hwy::float16_t, Floats> halves;
+    hn::StoreU(hn::DemoteTo(halves, canonical), halves, reinterpret_cast<hwy::float16_t*>(row) + index);
+  } else {
+    // Highway 1.0 truncates to bfloat16, so the rounding is done here.
+    const auto bits = hn::BitCast(Words(), canonical);
+    const auto half = hn::Add(hn::Set(Words(), 0x7fff), hn::And(hn::ShiftRight<16>(bits), hn::Set(Words(), 1)));
+    const auto rounded = hn::Add(bits, hn::IfThenZeroElse(hn::RebindMask(Words(), is_nan), half));
+    const hn::Rebind<u16, Floats> halves;
+    hn::StoreU(hn::TruncateTo(halves, hn::ShiftRight<16>(rounded)), halves, reinterpret_cast<u16*>(row) + index);
+  }
+}
+
+// Returns how many elements it summed. Four sums run side by side, to cover the latency of the multiply-add.
+template <Type type>
+i32 sum_vectors(std::span<const core::Term> terms, byte* out, i32 count) {
+  const auto lanes = static_cast<i32>(hn::Lanes(Floats()));
+  i32 i = 0;
+  for (; i + 4 * lanes <= count; i += 4 * lanes) {
+    Vector a = hn::Zero(Floats());
+    Vector b = a;
+    Vector c = a;
+    Vector d = a;
+    for (const core::Term& term : terms) {
+      const Vector weight = hn::Set(Floats(), term.weight);
+      a = hn::MulAdd(weight, load<type>(term.row, i), a);
+      b = hn::MulAdd(weight, load<type>(term.row, i + lanes), b);
+      c = hn::MulAdd(weight, load<type>(term.row, i + 2 * lanes), c);
+      d = hn::MulAdd(weight, load<type>(term.row, i + 3 * lanes), d);
+    }
+    store<type>(a, out, i);
+    store<type>(b, out, i + lanes);
+    store<type>(c, out, i + 2 * lanes);
+    store<type>(d, out, i + 3 * lanes);
+  }
+  return i;
+}
+#else
+template <Type>
+i32 sum_vectors(std::span<const core::Term> /*terms*/, byte* /*out*/, i32 /*count*/) {
+  return 0;
+}
+#endif
+
+template <Type type>
+void sum_as(std::span<const core::Term> terms, byte* out, i32 bytes) {
+  const i32 count = bytes / size_of(type);
+  sum_scalars<type>(terms, out, sum_vectors<type>(terms, out, count), count);
+}
+
+void sum_for_target(std::span<const core::Term> terms, byte* out, i32 bytes, Type type) {
+  if (type == Type::bfloat16) return sum_as<Type::bfloat16>(terms, out, bytes);
+  if (type == Type::float16) return sum_as<Type::float16>(terms, out, bytes);
+  sum_as<Type::float32>(terms, out, bytes);
+}
+
+}  // namespace
+}  // namespace ferry::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace ferry::cpu {
+
+HWY_EXPORT(sum_for_target);
+
+void sum(std::span<const core::Term> terms, byte* out, i32 bytes, Type type) {
+  HWY_DYNAMIC_DISPATCH(sum_for_target)(terms, out, bytes, type);
+}
+
+}  // namespace ferry::cpu
+#endif

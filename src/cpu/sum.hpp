@@ -1,0 +1,14 @@
+// The weighted sum of rows, with the bits that the GPU gives.
+#pragma once
+
+#include <span>
+
+#include "core/ring.hpp"
+
+namespace ferry::cpu {
+
+// Starts from +0, adds each term by an FP32 fused multiply-add, and rounds to nearest even. Every NaN comes out as
+// the positive one with all bits set.
+void sum(std::span<const core::Term> terms, byte* out, i32 bytes, Type type);
+
+}  // namespace ferry::cpu

@@ -1,0 +1,197 @@
+// The CUDA back end.
+#include "backend/backend.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "cuda/geometry.hpp"
+#include "cuda/kernels.hpp"
+#include "cuda/regions.hpp"
+#include "cuda/streams.hpp"
+
+namespace ferry::gpu {
+namespace {
+
+using backend::Region;
+
+Kernel kernel_for(const core::DispatchCall& /*call*/) { return dispatch_kernel(); }
+Kernel kernel_for(const core::CombineCall& /*call*/) { return combine_kernel(); }
+Kernel kernel_for(const core::RefusalCall& /*call*/) { return refusal_kernel(); }
+
+void refuse_capture(cudaStream_t stream) {
+  cudaStreamCaptureStatus status{};
+  const cudaError_t error = cudaStreamIsCapturing(stream, &status);
+  if (error == cudaErrorStreamCaptureImplicit || (error == cudaSuccess && status != cudaStreamCaptureStatusNone)) {
+    cudaGetLastError();
+    throw InvalidArgument("a group cannot be built during CUDA graph capture; build it first, and then capture its calls");
+  }
+  check(error, "use the stream");
+}
+
+int checked_ordinal(int ordinal) {
+  int count = 0;
+  check(cudaGetDeviceCount(&count), "find a GPU");
+  if (ordinal < 0 || ordinal >= count) {
+    throw InvalidArgument(fmt::format("cuda_device is {}, and this process sees {} GPUs", ordinal, count));
+  }
+  return ordinal;
+}
+
+class CudaBackend final : public backend::Backend {
+ public:
+  explicit CudaBackend(const GroupOptions& options) : ordinal_(checked_ordinal(options.cuda_device)) {
+    const OnDevice guard(ordinal_);
+    refuse_capture(static_cast<cudaStream_t>(options.stream));
+    check(cudaGetDeviceProperties(&properties_, ordinal_), "query the GPU");
+    if (properties_.major < 8) throw SystemError(fmt::format("{} is older than sm_80", properties_.name));
+    bulk_ = properties_.major >= 9 && !options.force_vector_copies;
+    load_kernels();
+    cudaStream_t stream = nullptr;
+    check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
+    own_stream_.reset(stream);
+    lanes_.resize(options.lanes);
+  }
+
+  [[nodiscard]] backend::Hardware hardware() const override {
+    backend::Hardware hardware{.ordinal = ordinal_};
+    std::memcpy(hardware.identity.data(), &properties_.uuid, hardware.identity.size());
+    return hardware;
+  }
+
+  [[nodiscard]] std::vector<Link> links() const override { return {Link::gpu_peer, Link::pinned_host}; }
+
+  [[nodiscard]] backend::Capacity capacity(Link link, i32 sharing) const override {
+    // GB/s. An SM copies 50; it gets half of that for each direction, as it sends and receives at once.
+    constexpr double kSmShare = 25;
+    constexpr double kHostLink = 50;
+    const double nvlink = properties_.major >= 10 ? 900 : properties_.major == 9 ? 450 : 300;
+    const double bandwidth = link == Link::pinned_host ? kHostLink : sharing > 1 ? memory_bandwidth() / sharing : nvlink;
+    const i32 fair_share = properties_.multiProcessorCount / sharing;
+    if (fair_share == 0) {
+      throw InvalidArgument(fmt::format("{} ranks share a GPU of {} SMs, so they cannot all run at once", sharing,
+                                        properties_.multiProcessorCount));
+    }
+    const char* knob = std::getenv("RING_PCT");
+    return {.fair_share = fair_share,
+            .default_sms = std::min(fair_share, std::max(4, static_cast<i32>(bandwidth / kSmShare))),
+            .streaming_bytes = i64{properties_.l2CacheSize} * (knob ? std::atoi(knob) : 40) / 100 / sharing};
+  }
+
+  std::shared_ptr<Region> reserve(Link link, std::size_t bytes, std::span<const i32> ordinals) override {
+    if (link == Link::pinned_host) return reserve_on_host(bytes);
+    std::vector<i32> users{ordinal_};
+    users.insert(users.end(), ordinals.begin(), ordinals.end());
+    return std::make_shared<DeviceRegion>(driver_, bytes, std::move(users));
+  }
+
+  std::shared_ptr<Region> reserve_on_host(std::size_t bytes) override { return std::make_shared<PinnedRegion>(bytes, ordinal_); }
+
+  void copy(void* to, const void* from, std::size_t bytes) override {
+    const OnDevice guard(ordinal_);
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, own_stream_.get()), "copy memory");
+    wait(own_stream_.get());
+  }
+
+  void zero(void* to, std::size_t bytes) override {
+    const OnDevice guard(ordinal_);
+    check(cudaMemsetAsync(to, 0, bytes, own_stream_.get()), "clear memory");
+    wait(own_stream_.get());
+  }
+
+  [[nodiscard]] std::optional<std::string> foreign(const void* data) const override {
+    cudaPointerAttributes attributes{};
+    check(cudaPointerGetAttributes(&attributes, data), "look up a pointer");
+    if (attributes.type == cudaMemoryTypeManaged) return std::nullopt;
+    if (attributes.type != cudaMemoryTypeDevice) return "host memory";
+    if (attributes.device != ordinal_) return fmt::format("memory of GPU {}", attributes.device);
+    return std::nullopt;
+  }
+
+  std::shared_ptr<backend::Timeline> timeline(Stream stream) override {
+    const OnDevice guard(ordinal_);
+    return timelines_.of(Place::of(static_cast<cudaStream_t>(stream)));
+  }
+
+  [[nodiscard]] bool capturing(Stream stream) const override {
+    const OnDevice guard(ordinal_);
+    return Place::of(static_cast<cudaStream_t>(stream)).capture != 0;
+  }
+
+  void launch(backend::AnyCall call, backend::Target target) override {
+    std::visit([&](const auto* which) { launch_kernel(*which, target); }, call);
+  }
+
+  void wait(Stream stream) override {
+    const OnDevice guard(ordinal_);
+    check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "wait for the stream");
+  }
+
+  void wait_for_device() override {
+    const OnDevice guard(ordinal_);
+    check(cudaDeviceSynchronize(), "wait for the GPU");
+  }
+
+ private:
+  // Loaded lazily, a kernel would wait for the running ones, which may be waiting for it.
+  void load_kernels() {
+    shared_bytes_ = static_cast<i32>(properties_.sharedMemPerBlockOptin) - kStaticSharedBytes;
+    for (const Kernel kernel : {dispatch_kernel(), combine_kernel(), refusal_kernel()}) {
+      check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes_),
+            "load Ferry's kernels");
+    }
+  }
+
+  [[nodiscard]] double memory_bandwidth() const {
+    const OnDevice guard(ordinal_);
+    int kilohertz = 0;
+    check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, ordinal_), "query the GPU");
+    return 2e-6 * kilohertz * properties_.memoryBusWidth / 8;
+  }
+
+  template <class Call>
+  void launch_kernel(const Call& call, backend::Target target) {
+    const OnDevice guard(ordinal_);
+    auto* const stream = static_cast<cudaStream_t>(target.stream);
+    const Kernel kernel = kernel_for(call);
+    Geometry geometry = geometry_of(call, {target.sms, shared_bytes_, bulk_});
+    std::array<void*, 2> arguments{const_cast<Call*>(&call), &geometry};
+    const Place place = Place::of(stream);
+    LaneOrder& order = lanes_[call.lane.index];
+    order.before_launch(stream, place);
+    check(cudaLaunchKernel(kernel.function, dim3(target.sms), dim3(kernel.threads), arguments.data(),
+                           geometry.shared_bytes, stream),
+          "launch a kernel");
+    order.after_launch(stream, place);
+  }
+
+  static constexpr i32 kStaticSharedBytes = 1024;  // room for the block scan's
+
+  int ordinal_;
+  Driver driver_;
+  cudaDeviceProp properties_{};
+  bool bulk_ = false;
+  i32 shared_bytes_ = 0;
+  std::unique_ptr<CUstream_st, cudaError_t (*)(cudaStream_t)> own_stream_{nullptr, cudaStreamDestroy};
+  std::vector<LaneOrder> lanes_;
+  Timelines timelines_;
+};
+
+}  // namespace
+}  // namespace ferry::gpu
+
+namespace ferry {
+
+std::unique_ptr<backend::Backend> backend::make_cuda_backend(const GroupOptions& options) {
+  return std::make_unique<gpu::CudaBackend>(options);
+}
+
+int cuda_devices() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
+  cudaGetLastError();
+  return 0;
+}
+
+}  // namespace ferry

@@ -1,0 +1,15 @@
+#include "core/dispatch.hpp"
+#include "cuda/crew.cuh"
+#include "cuda/kernels.hpp"
+
+namespace ferry::gpu {
+
+__global__ void __launch_bounds__(kDispatchThreads, 1)
+    dispatch(const __grid_constant__ core::DispatchCall call, const __grid_constant__ Geometry geometry) {
+  Crew<kDispatchThreads> crew(geometry);
+  core::run(crew, call);
+}
+
+Kernel dispatch_kernel() { return {reinterpret_cast<const void*>(&dispatch), kDispatchThreads}; }
+
+}  // namespace ferry::gpu

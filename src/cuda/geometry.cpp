@@ -1,0 +1,122 @@
+#include "cuda/geometry.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "core/queues.hpp"
+#include "ferry/error.hpp"
+
+namespace ferry::gpu {
+namespace {
+
+using core::Duty;
+
+i32 knob(const char* name, i32 value) { const char* text = std::getenv(name); return text ? std::atoi(text) : value; }
+
+// What a role asks of a block.
+struct Wish {
+  i32 shared_bytes;
+  i32 warps;
+  i32 max_teams;
+  i32 buffer_bytes;  // of each team, where there is room
+  i32 min_buffer_bytes;
+};
+
+Teams form_teams(const core::Call& call, i32 blocks, const Wish& wish) {
+  const auto lay_out = [&](i32 count) {
+    Teams teams{.count = count, .warps = wish.warps / count};
+    teams.streams = core::streams_an_agent(call.lane.ranks, count * blocks);
+    teams.note_offset = kTeamControlBytes + core::Desk::bytes(call.header.shape.picks, teams.streams);
+    teams.buffer_offset = round_up(teams.note_offset + call.format.note_bytes(), kBufferAlignment);
+    teams.bytes = wish.shared_bytes / count / kBufferAlignment * kBufferAlignment;
+    return teams;
+  };
+  const auto buffer_of = [](const Teams& teams) { return teams.bytes - teams.buffer_offset; };
+  i32 count = std::min(wish.max_teams, wish.warps);
+  while (count > 1 && buffer_of(lay_out(count)) < std::max(wish.buffer_bytes, wish.min_buffer_bytes)) --count;
+  const Teams teams = lay_out(count);
+  if (buffer_of(teams) < wish.min_buffer_bytes) {
+    throw SystemError(fmt::format("a block's shared memory is too small for {} ranks and {} experts on this GPU",
+                                  call.lane.ranks, call.header.shape.experts));
+  }
+  return teams;
+}
+
+template <class Call>
+Geometry base_of(const Call& call, Resources resources) {
+  return {.table_bytes = core::table_bytes(call), .shared_bytes = resources.shared_bytes, .bulk = resources.bulk, .shifts = {}};
+}
+
+Shift& shift_of(Geometry& geometry, Duty duty) { return geometry.shifts[static_cast<int>(duty)]; }
+
+void size_planning(Geometry& geometry, const core::DispatchCall& call, i32 blocks) {
+  constexpr i32 kWarps = kDispatchThreads / 32;
+  // One block numbers this many picks in less time than a barrier of the grid takes.
+  constexpr i32 kPicksABlock = 2048;
+  const core::Shape& shape = call.header.shape;
+  const i32 picks = call.header.tokens * shape.picks;
+  const i32 keys = core::Counts::size(call.lane.ranks, shape.experts);
+  const i32 room = (geometry.shared_bytes - geometry.table_bytes) / i32{sizeof(i32)} - 1;
+  if (room < keys) throw SystemError(fmt::format("a block's shared memory is too small for {} experts on this GPU", shape.experts));
+  geometry.plan_blocks = std::clamp(picks / kPicksABlock, 1, std::min(blocks, core::LaneState::kScratchWords / (keys + 1)));
+  geometry.plan_warps = std::clamp(ceil_div(picks, 32), 1, std::min(kWarps, room / keys));
+}
+
+}  // namespace
+
+Geometry geometry_of(const core::DispatchCall& call, Resources resources) {
+  constexpr i32 kWarps = kDispatchThreads / 32;
+  Geometry geometry = base_of(call, resources);
+  size_planning(geometry, call, resources.blocks);
+
+  const i32 room = geometry.shared_bytes - geometry.table_bytes;
+  const i32 piece = call.format.piece_bytes();
+  const auto copiers = [&](i32 bytes, i32 warps) {
+    Teams teams = form_teams(call, resources.blocks, {bytes, warps, warps, piece, piece});
+    teams.warps = 1;
+    return teams;
+  };
+  const i32 percent = knob("D_SEND", 50);
+  shift_of(geometry, Duty::send).senders = copiers(room, kWarps);
+  shift_of(geometry, Duty::receive).receivers = copiers(room, kWarps);
+  const Teams senders = copiers(room * percent / 100, kWarps * percent / 100);
+  shift_of(geometry, Duty::both) = {senders, copiers(room - senders.count * senders.bytes, kWarps - senders.count)};
+  return geometry;
+}
+
+Geometry geometry_of(const core::CombineCall& call, Resources resources) {
+  constexpr i32 kWarps = kCombineThreads / 32;
+  Geometry geometry = base_of(call, resources);
+  const core::Shape& shape = call.header.shape;
+  const i32 room = geometry.shared_bytes - geometry.table_bytes;
+  const i32 piece = call.format.piece_bytes();
+  // A sum takes its rows in as many rounds as the buffer needs, and has to keep the result beside them.
+  const i32 least = piece + (shape.picks + 2) * kBufferAlignment;
+  const bool presums = !call.pullable && !shape.each_row;
+
+  // A team of several warps takes one of a block's 15 named barriers.
+  const auto repliers = [&](i32 bytes, i32 warps) {
+    Teams teams = form_teams(call, resources.blocks,
+                             {bytes, warps, presums ? knob("C_SMAX", 8) : warps, presums ? piece * knob("C_SBUF", 150) / 100 : piece, presums ? least : piece});
+    if (!presums) teams.warps = 1;
+    return teams;
+  };
+  const auto gatherers = [&](i32 bytes, i32 warps) {
+    return form_teams(call, resources.blocks, {bytes, warps, knob("C_RMAX", 6), piece * knob("C_RBUF", 300) / 100, least});
+  };
+  shift_of(geometry, Duty::send).senders = repliers(room, kWarps);
+  shift_of(geometry, Duty::receive).receivers = gatherers(room, kWarps);
+  const Teams senders = repliers(room * knob("C_SEND", presums ? 60 : 45) / 100, knob("C_SWARPS", kWarps / 2));
+  shift_of(geometry, Duty::both) = {senders, gatherers(room - senders.count * senders.bytes, kWarps - senders.count * senders.warps)};
+  return geometry;
+}
+
+Geometry geometry_of(const core::RefusalCall& call, Resources resources) {
+  Geometry geometry = base_of(call, resources);
+  geometry.shared_bytes = geometry.table_bytes;
+  return geometry;
+}
+
+}  // namespace ferry::gpu

@@ -1,0 +1,52 @@
+// How a block divides its warps and its shared memory.
+//
+// Warps form teams. A team's first warp is an agent of the protocol and drives the copies; the others only sum.
+#pragma once
+
+#include "core/frame.hpp"
+
+namespace ferry::gpu {
+
+inline constexpr i32 kDispatchThreads = 1024;
+inline constexpr i32 kCombineThreads = 768;
+// A sum's rows lie in the buffer at multiples of this.
+inline constexpr i32 kBufferAlignment = 128;
+// At the start of a team's memory: its mbarrier, and the sum that its helpers are to take part in.
+inline constexpr i32 kTeamControlBytes = 32;
+
+// The teams that play one role. Each has its control words, then a desk, a note and a buffer.
+struct Teams {
+  i32 count = 0;
+  i32 warps = 1;
+  i32 streams = 0;
+  i32 note_offset = 0;
+  i32 buffer_offset = 0;
+  i32 bytes = 0;
+};
+
+struct Shift {
+  Teams senders;
+  Teams receivers;
+};
+
+struct Geometry {
+  i32 table_bytes = 0;
+  i32 shared_bytes = 0;
+  bool bulk = false;
+  // The planning warps keep their counters where the teams will later work.
+  i32 plan_blocks = 1;
+  i32 plan_warps = 1;
+  Shift shifts[3];  // by `Duty`
+};
+
+struct Resources {
+  i32 blocks;
+  i32 shared_bytes;  // of one block
+  bool bulk;
+};
+
+Geometry geometry_of(const core::DispatchCall& call, Resources resources);
+Geometry geometry_of(const core::CombineCall& call, Resources resources);
+Geometry geometry_of(const core::RefusalCall& call, Resources resources);
+
+}  // namespace ferry::gpu

@@ -1,0 +1,17 @@
+// The kernels, for a host compiler to launch. Each takes its call and a `Geometry`.
+#pragma once
+
+#include "core/call.hpp"
+
+namespace ferry::gpu {
+
+struct Kernel {
+  const void* function;
+  i32 threads;
+};
+
+Kernel dispatch_kernel();
+Kernel combine_kernel();
+Kernel refusal_kernel();
+
+}  // namespace ferry::gpu

@@ -1,0 +1,83 @@
+// The instructions that C++ has no words for. Bulk copies exist from sm_90; before that these are never reached.
+#pragma once
+
+#include <cuda/ptx>
+
+#include "core/ring.hpp"
+
+namespace ferry::gpu::ptx {
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+inline constexpr bool kHasBulk = true;
+#define FERRY_SM90(...) __VA_ARGS__
+#else
+inline constexpr bool kHasBulk = false;
+#define FERRY_SM90(...)
+#endif
+
+namespace cp = ::cuda::ptx;
+
+__device__ inline u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+// A barrier of `threads` threads. Number 0 is `__syncthreads`.
+__device__ inline void sync_team(i32 number, i32 threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+__device__ inline u64 cache_policy(core::Reuse reuse) {
+  u64 stream = 0;
+  u64 keep = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(stream));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(keep));
+  return reuse == core::Reuse::soon ? keep : stream;
+}
+
+// An mbarrier that one thread arrives at, and that bulk loads report their bytes to.
+
+__device__ inline void init_barrier(u64* barrier) { FERRY_SM90(cp::mbarrier_init(barrier, 1)); }
+
+__device__ inline void retire_barrier(u64* barrier) {
+  FERRY_SM90(asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory"));
+}
+
+__device__ inline void arrive_expecting(u64* barrier, u32 bytes) {
+  FERRY_SM90(cp::mbarrier_arrive_expect_tx(cp::sem_release, cp::scope_cta, cp::space_shared, barrier, bytes));
+}
+
+// Needs no deadline: it waits for memory, not for a peer.
+__device__ inline void wait_for_phase(u64* barrier, u32 parity) {
+  FERRY_SM90(while (!cp::mbarrier_try_wait_parity(barrier, parity)){});
+}
+
+// Bulk copies take addresses and sizes that are multiples of 16. CCCL's wrappers take no cache policy.
+
+__device__ inline void bulk_load(byte* shared, const byte* global, i32 bytes, u64* barrier, u64 policy) {
+  FERRY_SM90(asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
+          shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
+      : "memory"));
+}
+
+__device__ inline void bulk_store(byte* global, const byte* shared, i32 bytes, u64 policy) {
+  FERRY_SM90(asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(global),
+                          "r"(shared_address(shared)), "r"(bytes), "l"(policy)
+                          : "memory"));
+}
+
+__device__ inline void commit_stores() { FERRY_SM90(cp::cp_async_bulk_commit_group()); }
+
+// Until this thread's bulk stores have read their shared memory.
+__device__ inline void wait_for_store_reads() { FERRY_SM90(cp::cp_async_bulk_wait_group_read(cp::n32_t<0>())); }
+
+// Until their writes are complete as well.
+__device__ inline void wait_for_stores() { FERRY_SM90(cp::cp_async_bulk_wait_group(cp::n32_t<0>())); }
+
+// Bulk copies run in the async proxy. No barrier or flag orders them against ordinary accesses without these.
+
+__device__ inline void fence_global_proxy() { FERRY_SM90(cp::fence_proxy_async(cp::space_global)); }
+__device__ inline void fence_shared_proxy() { FERRY_SM90(cp::fence_proxy_async(cp::space_shared)); }
+
+#undef FERRY_SM90
+
+}  // namespace ferry::gpu::ptx

@@ -1,0 +1,79 @@
+// The weighted sum of rows that lie in shared memory. It gives the bits of cpu/sum.hpp.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "core/ring.hpp"
+
+namespace ferry::gpu {
+
+// `count` rows lie `stride` bytes apart. Their sum replaces the first.
+struct Summands {
+  i32 offset;  // of the first row in the team's buffer
+  i32 stride;
+  i32 first_term;
+  i32 count;
+  Type type;
+};
+
+// The running sums of 16 bytes of a row.
+template <Type type>
+class Accumulator {
+ public:
+  __device__ __forceinline__ void add(float weight, uint4 vector) {
+    const u32 words[] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+    for (i32 i = 0; i < 4; ++i) {
+      const float2 value = widen(words[i]);
+      sums_[i].x = __fmaf_rn(weight, value.x, sums_[i].x);
+      if (type != Type::float32) sums_[i].y = __fmaf_rn(weight, value.y, sums_[i].y);
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ uint4 rounded() const {
+    return {narrow(sums_[0]), narrow(sums_[1]), narrow(sums_[2]), narrow(sums_[3])};
+  }
+
+ private:
+  __device__ __forceinline__ static float2 widen(u32 word) {
+    if (type == Type::float32) return {__uint_as_float(word), 0};
+    if (type == Type::bfloat16) return {__uint_as_float(word << 16U), __uint_as_float(word & 0xffff'0000U)};
+    return __half22float2(__half2(__half2_raw{static_cast<u16>(word), static_cast<u16>(word >> 16U)}));
+  }
+
+  __device__ __forceinline__ static u32 narrow(float2 value) {
+    if (type == Type::float32) return __float_as_uint(value.x);
+    return type == Type::bfloat16 ? bits_of(__float22bfloat162_rn(value)) : bits_of(__float22half2_rn(value));
+  }
+
+  template <class Pair>
+  __device__ __forceinline__ static u32 bits_of(Pair pair) {
+    u32 word = 0;
+    memcpy(&word, &pair, sizeof word);
+    return word;
+  }
+
+  float2 sums_[4] = {};
+};
+
+template <Type type>
+__device__ __forceinline__ void sum_as(const Summands& rows, byte* buffer, const core::Term* terms, i32 thread, i32 threads) {
+  auto* const first = reinterpret_cast<uint4*>(buffer + rows.offset);
+  const i32 vectors = rows.stride / 16;
+  for (i32 i = thread; i < vectors; i += threads) {
+    Accumulator<type> sum;
+#pragma unroll 2
+    for (i32 row = 0; row < rows.count; ++row) sum.add(terms[rows.first_term + row].weight, first[row * vectors + i]);
+    first[i] = sum.rounded();
+  }
+}
+
+// Whatever lies past a row's end, up to the stride, is summed too and never stored.
+__device__ __forceinline__ void sum_share(Summands rows, byte* buffer, const core::Term* terms, i32 thread, i32 threads) {
+  if (rows.type == Type::bfloat16) return sum_as<Type::bfloat16>(rows, buffer, terms, thread, threads);
+  if (rows.type == Type::float16) return sum_as<Type::float16>(rows, buffer, terms, thread, threads);
+  sum_as<Type::float32>(rows, buffer, terms, thread, threads);
+}
+
+}  // namespace ferry::gpu

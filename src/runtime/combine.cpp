@@ -1,0 +1,76 @@
+// The host's side of a combine: check the arguments, choose how the rows leave, launch.
+#include "runtime/calls.hpp"
+#include "runtime/routes.hpp"
+
+namespace ferry::runtime {
+namespace {
+
+void take_arrays(core::CombineCall& call, const backend::Backend& backend, const ExpertRows& rows, const Route& route,
+                 const Sum& sum) {
+  const bool compact = route.layout == Layout::compact;
+  if (compact && sum.weights) {
+    throw Objection("passed Sum::weights with the compact layout, whose rows each stand for several picks");
+  }
+  if (rows.pick_values.has_value() != sum.pick_values.has_value()) {
+    throw Objection("passed only one of ExpertRows::pick_values and Sum::pick_values");
+  }
+
+  const Type type = rows.rows.type;
+  const i64 columns = rows.rows.columns;
+  call.rows = input(backend, rows.rows, {"rows", {Type::bfloat16, Type::float16, Type::float32}, route.rows, kAny, true, true});
+  call.row_weights = input(backend, rows.weights, {"ExpertRows::weights", {Type::float32}, route.rows, 1, true});
+  call.values = input(backend, rows.pick_values,
+                      {"ExpertRows::pick_values", {Type::float32}, route.rows, compact ? route.picks : 1, true});
+
+  call.out = output(backend, sum.out, {"out", {type}, route.tokens, columns, false, true});
+  call.pick_weights = input(backend, sum.weights, {"Sum::weights", {Type::float32}, route.tokens, route.picks});
+  call.biases[0] = input(backend, sum.biases[0], {"biases[0]", {type}, route.tokens, columns, false, true});
+  call.biases[1] = input(backend, sum.biases[1], {"biases[1]", {type}, route.tokens, columns, false, true});
+  if (sum.pick_values) {
+    call.out_values = output(backend, *sum.pick_values, {"Sum::pick_values", {Type::float32}, route.tokens, route.picks});
+  }
+
+  core::Shape& shape = call.header.shape;
+  shape.operation = core::Operation::combine;
+  shape.type = type;
+  shape.row_bytes = row_bytes("the columns of rows", rows.rows);
+  shape.columns = static_cast<i32>(columns);
+  shape.weights = sum.pick_values.has_value();
+  shape.each_row = !compact && (sum.round_once || sum.weights);
+  if (rows.weights && !compact && shape.each_row) {
+    throw Objection("passed ExpertRows::weights where every row travels, which would round twice; pass Sum::weights");
+  }
+  call.pullable = compact && !rows.weights;
+}
+
+void choose_delivery(core::CombineCall& call, const Turn& turn, const Route& route, Delivery delivery) {
+  const core::Shape& shape = call.header.shape;
+  if (delivery == Delivery::direct && !call.pullable) {
+    throw Objection("asked for direct delivery of rows that it must sum or weight first");
+  }
+  const i64 bytes = route.rows == 0 ? 0 : (route.rows - 1) * call.rows.row_stride + shape.row_bytes;
+  const i64 offset = call.pullable ? turn.offer(call.rows.data, bytes) : core::Offer::kStaged;
+  const i64 messages = route.max_tokens * (shape.each_row ? route.picks : 1);
+  call.header.ahead = turn.sends_ahead(call.format, messages, offset != core::Offer::kStaged);
+  call.offer = {.pool_offset = call.header.ahead ? core::Offer::kStaged : offset, .row_stride = call.rows.row_stride};
+}
+
+}  // namespace
+
+Pending combine(Engine& engine, const ExpertRows& rows, const Route& route, const Sum& sum, const Launch& launch,
+                Mode mode) {
+  Turn turn(engine, core::Operation::combine, launch, mode);
+  core::CombineCall call;
+  call.lane = turn.lane();
+  turn.attempt([&] {
+    check_route(engine, route);
+    turn.choose_sms(route.sms);
+    follow(call, route);
+    take_arrays(call, engine.backend(), rows, route, sum);
+    call.format = core::Format(call.header.shape, engine.layout());
+    choose_delivery(call, turn, route, launch.delivery);
+  });
+  return turn.complete(call, mode == Mode::split ? std::make_shared<Route>(route) : nullptr);
+}
+
+}  // namespace ferry::runtime

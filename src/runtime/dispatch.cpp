@@ -1,0 +1,296 @@
+// The host's side of a dispatch: check the arguments, size and make the outputs, launch.
+#include <algorithm>
+
+#include "runtime/calls.hpp"
+#include "runtime/routes.hpp"
+
+namespace ferry::runtime {
+namespace {
+
+using core::Operation;
+
+// Row numbers are 32-bit. These keep the picks of all ranks, and their padding, below 2^31.
+constexpr i64 kMaxGroupPicks = i64{1} << 30;
+constexpr i64 kMaxAlignment = i64{1} << 16;
+
+// The route's shape, from the caller's routing.
+Route outline(const Engine& engine, const Routing& routing, i64 tokens) {
+  const i32 ranks = engine.ranks();
+  const bool mask = routing.picks.type == Type::byte;
+  if (mask && (routing.experts != 0 || routing.placement || routing.layout != Layout::compact)) {
+    throw Objection("passed a mask for picks, which goes with the compact layout, and no experts or placement");
+  }
+  const i32 experts = mask ? ranks : routing.experts;
+  check_range("experts", experts, 1, kMaxExperts);
+  check_range("the columns of picks", routing.picks.columns, 1, kMaxPicks);
+  check_range("layout", static_cast<i64>(routing.layout), 0, static_cast<i64>(Layout::slabs));
+  check_range("alignment", routing.alignment, 1, kMaxAlignment);
+  const i64 token_limit = kMaxGroupPicks / ranks / routing.picks.columns;
+  check_range("the number of tokens", tokens, 0, token_limit);
+  check_range("max_tokens", routing.max_tokens, 0, token_limit);
+  check_range("max_rows", routing.max_rows, 0, INT32_MAX);
+  if (routing.max_tokens > 0 && tokens > routing.max_tokens) {
+    throw Objection("passed {} tokens, capacity is {}; raise max_tokens or split the batch", tokens, routing.max_tokens);
+  }
+  const Placement& placement = routing.placement;
+  if (placement && (placement->experts != experts || std::ssize(placement->first_seats) != ranks + 1)) {
+    throw Objection("passed a placement of {} experts on {} ranks; expected {} on {}", placement->experts,
+                    placement->first_seats.size() - 1, experts, ranks);
+  }
+
+  Route route;
+  route.rank = engine.rank();
+  route.ranks = ranks;
+  route.experts = experts;
+  route.local_experts = local_experts(placement, experts, route.rank, ranks);
+  route.picks = static_cast<i32>(routing.picks.columns);
+  route.id_type = routing.picks.type == Type::int64 ? Type::int64 : Type::int32;
+  route.placement = placement;
+  route.layout = routing.layout;
+  route.alignment = routing.alignment;
+  route.tokens = tokens;
+  route.max_tokens = routing.max_tokens;
+  return route;
+}
+
+// The rows of an output, or of each of its slabs, that the host cannot size exactly.
+i64 bounded_rows(const Route& route, i64 max_rows) {
+  if (max_rows > 0) return max_rows;
+  const i64 tokens = route.ranks * route.max_tokens;
+  const i64 alignment = route.alignment;
+  if (route.layout == Layout::compact) return tokens;
+  if (route.layout == Layout::slabs) return round_up(tokens, alignment);
+  return route.local_experts == 0 ? 0 : (tokens * route.picks + route.local_experts * (alignment - 1)) / alignment * alignment;
+}
+
+i64 exact_rows(const Route& route, i64 tokens, std::span<const i32> counts) {
+  if (route.layout == Layout::compact) return tokens;
+  i64 rows = 0;
+  for (const i32 count : counts) {
+    const i64 padded = round_up(count, route.alignment);
+    rows = route.layout == Layout::slabs ? std::max(rows, padded) : rows + padded;
+  }
+  return rows;
+}
+
+class Dispatcher {
+ public:
+  Dispatcher(Engine& engine, Operation operation, const Tokens& tokens, const Launch& launch, const Outputs& outputs,
+             Mode mode)
+      : engine_(engine),
+        backend_(engine.backend()),
+        tokens_(tokens),
+        launch_(launch),
+        outputs_(outputs),
+        mode_(mode),
+        turn_(engine, operation, launch, mode) {
+    call_.lane = turn_.lane();
+    call_.header.shape.operation = operation;
+  }
+
+  Sent along(const Route& route) {
+    turn_.attempt([&] {
+      check_route(engine_, route);
+      route_ = route;
+      turn_.choose_sms(route.sms);
+      take_inputs();
+      call_.header.max_rows = static_cast<i32>(route.layout == Layout::slabs ? route.slab_rows : route.rows);
+      make_outputs();
+    });
+    return complete();
+  }
+
+  Sent by(const Routing& routing) {
+    const bool waits = routing.max_tokens == 0 || routing.sync;
+    turn_.attempt([&] {
+      if (waits) check_that_host_may_wait();
+      take_routing(routing);
+      take_inputs();
+      make_route();
+      // A slab keeps the size that the bounds give it, so that its stride does not depend on the data.
+      const bool bounded = !waits || routing.max_rows > 0 || (route_.layout == Layout::slabs && routing.max_tokens > 0);
+      if (bounded) call_.header.max_rows = static_cast<i32>(bounded_rows(route_, routing.max_rows));
+      if (routing.max_tokens > 0) call_.header.max_tokens = static_cast<i32>(routing.max_tokens);
+      if (!waits) size_outputs(route_.ranks * route_.max_tokens, call_.header.max_rows);
+    });
+    if (waits) {
+      const core::Tally& tally = wait_for_counts();
+      turn_.attempt([&] {
+        route_.max_tokens = tally.max_tokens;
+        received_.host_expert_counts.assign(tally.expert_counts, tally.expert_counts + route_.local_experts);
+        const bool fixed = route_.layout == Layout::slabs && call_.header.max_rows != core::kUnbounded;
+        size_outputs(tally.tokens,
+                     fixed ? call_.header.max_rows : exact_rows(route_, tally.tokens, received_.host_expert_counts));
+      });
+    }
+    return complete();
+  }
+
+ private:
+  void check_that_host_may_wait() {
+    if (mode_ == Mode::split) throw Objection("split a dispatch that waits for its counts; set max_tokens, and not sync");
+    if (backend_.capturing(launch_.stream)) {
+      throw Objection("captured a dispatch that waits for its counts; set max_tokens, and not sync");
+    }
+    call_.header.offer_follows = true;
+  }
+
+  void take_routing(const Routing& routing) {
+    const bool mask = routing.picks.type == Type::byte;
+    const i64 tokens = tokens_.rows.rows;
+    call_.reader.ids = input(backend_, routing.picks,
+                             {"picks", {Type::int32, Type::int64, Type::byte}, tokens, mask ? engine_.ranks() : kAny});
+    call_.reader.type = routing.picks.type;
+    route_ = outline(engine_, routing, tokens);
+    route_.sms = turn_.choose_sms(0);
+  }
+
+  void take_inputs() {
+    core::Shape& shape = call_.header.shape;
+    const i64 tokens = route_.tokens;
+    follow(call_, route_);
+    call_.reader.picks = route_.picks;
+    call_.reader.experts = route_.experts;
+    call_.reader.seating = seating_of(route_.placement, route_.experts, route_.ranks);
+    call_.local_experts = route_.local_experts;
+    call_.zero_padding = outputs_.zero_padding;
+
+    call_.rows = input(backend_, tokens_.rows, {.name = "rows", .rows = tokens, .dense_rows = true});
+    shape.type = tokens_.rows.type;
+    shape.row_bytes = row_bytes("the columns of rows", tokens_.rows);
+    shape.columns = static_cast<i32>(tokens_.rows.columns);
+    if (tokens_.scales) {
+      call_.scales = input(backend_, *tokens_.scales, {.name = "scales", .rows = tokens});
+      shape.scale_size = static_cast<u8>(size_of(tokens_.scales->type));
+      shape.scales = row_bytes("the columns of scales", *tokens_.scales) / shape.scale_size;
+    }
+    call_.weights = input(backend_, tokens_.weights, {"weights", {Type::float32}, tokens, route_.picks});
+    shape.weights = tokens_.weights.has_value();
+    if (outputs_.expert_load) {
+      const core::Output load = output(backend_, *outputs_.expert_load, {"expert_load", {Type::int32}, route_.local_experts, 1});
+      if (route_.local_experts > 1 && load.row_stride != sizeof(i32)) throw Objection("passed expert_load with gaps");
+      call_.expert_load = reinterpret_cast<i32*>(load.data);
+    }
+
+    call_.format = core::Format(shape, engine_.layout());
+    const bool in_place = launch_.delivery != Delivery::staged && engine_.link() != Link::pinned_host;
+    call_.header.ahead = turn_.sends_ahead(call_.format, tokens, in_place);
+    timeline_ = backend_.timeline(launch_.stream);
+  }
+
+  // The arrays whose sizes do not depend on what the peers send.
+  void make_route() {
+    route_.plan = make(Type::int32, route_.tokens, route_.picks * i64{sizeof(core::Pick) / sizeof(i32)});
+    route_.ledger = make(Type::int32, core::Ledger::size(route_.ranks, route_.experts), 1);
+    route_.rank_ends = make(Type::int32, route_.ranks, 1);
+    route_.expert_counts = make(Type::int32, route_.local_experts, 1);
+    route_.expert_ends = make(Type::int32, route_.local_experts, 1);
+    call_.rank_ends = static_cast<i32*>(route_.rank_ends.data);
+    call_.expert_counts = static_cast<i32*>(route_.expert_counts.data);
+    call_.expert_ends = static_cast<i32*>(route_.expert_ends.data);
+    follow(call_, route_);
+  }
+
+  const core::Tally& wait_for_counts() {
+    core::Tally& tally = call_.lane.mailbox->tally;
+    tally.agreed = false;
+    turn_.run(call_, {.open = true, .tally = true});
+    backend_.wait(launch_.stream);
+    engine_.watchdog().throw_if_halted();
+    if (tally.agreed) return tally;
+    engine_.watchdog().throw_next();
+    throw Refused(fmt::format("ferry: rank {}: dispatch refused; another call has thrown the reason", route_.rank));
+  }
+
+  // `rows` counts those of one slab in that layout.
+  void size_outputs(i64 tokens, i64 rows) {
+    const bool slabs = route_.layout == Layout::slabs;
+    route_.slab_rows = slabs ? rows : 0;
+    route_.rows = slabs ? rows * route_.local_experts : rows;
+    check_range("the rows of the output", route_.rows, 0, INT32_MAX / (route_.layout == Layout::compact ? route_.picks : 1));
+    route_.origins = make(Type::int32, std::min(tokens, route_.rows), core::kFirstRow + route_.picks);
+    follow(call_, route_);
+    make_outputs();
+  }
+
+  void make_outputs() {
+    const i64 rows = route_.rows;
+    const bool compact = route_.layout == Layout::compact;
+    received_.rows = make(tokens_.rows.type, rows, tokens_.rows.columns, true);
+    if (compact) received_.experts = make(route_.id_type, rows, route_.picks);
+    if (route_.layout == Layout::expanded) received_.experts = make(Type::int32, rows, 1);
+    if (tokens_.weights) received_.weights = make(Type::float32, rows, compact ? route_.picks : 1);
+    if (tokens_.scales) make_scales(tokens_.scales->type, tokens_.scales->columns);
+
+    call_.out_row_count = static_cast<i32>(rows);
+    call_.out_rows = strided(received_.rows);
+    call_.out_experts = strided(received_.experts);
+    call_.out_weights = strided(received_.weights);
+    call_.offer = {.pool_offset = turn_.offer(received_.rows.data, rows * call_.out_rows.row_stride),
+                   .row_stride = call_.out_rows.row_stride,
+                   .slab_rows = static_cast<i32>(route_.slab_rows)};
+  }
+
+  void make_scales(Type type, i64 columns) {
+    Array& scales = received_.scales;
+    if (outputs_.scale_order == ScaleOrder::row_major) {
+      scales = make(type, route_.rows, columns);
+      call_.out_scales = {strided(scales)};
+      return;
+    }
+    const bool slabs = route_.layout == Layout::slabs;
+    scales = slabs ? make(type, route_.local_experts * columns, route_.slab_rows)
+                   : make(type, columns, round_up<i64>(route_.rows, 4));
+    if (!slabs) scales.columns = route_.rows;
+    const core::Output stored = strided(scales);
+    call_.out_scales = {.scales = {stored.data, stored.column_stride, stored.row_stride},
+                        .slab_rows = static_cast<i32>(route_.slab_rows),
+                        .slab_stride = columns * stored.row_stride};
+  }
+
+  [[nodiscard]] Array make(Type type, i64 rows, i64 columns, bool are_rows = false) const {
+    const auto bytes = static_cast<std::size_t>(rows * columns * size_of(type));
+    Array array{{nullptr, type, rows, columns}, nullptr};
+    if (bytes == 0) return array;
+    array.storage = outputs_.allocator ? outputs_.allocator(bytes, are_rows) : engine_.pool().allocate(bytes, timeline_);
+    array.data = array.storage.get();
+    if (outputs_.allocator) {
+      input(backend_, ConstView{array.data, Type::byte, 1}, {"the allocator's memory"});
+      if (reinterpret_cast<std::uintptr_t>(array.data) % 16 != 0) {
+        throw Objection("passed an allocator that returned {}, which is not aligned to 16 bytes", array.data);
+      }
+    }
+    return array;
+  }
+
+  Sent complete() {
+    Pending pending = turn_.complete(call_, mode_ == Mode::split ? std::make_shared<Received>(received_) : nullptr);
+    return {std::move(received_), std::move(pending)};
+  }
+
+  Engine& engine_;
+  backend::Backend& backend_;
+  const Tokens& tokens_;
+  const Launch& launch_;
+  const Outputs& outputs_;
+  Mode mode_;
+  Turn turn_;
+  Heap::Timeline timeline_;
+  core::DispatchCall call_;
+  Received received_;
+  Route& route_ = received_.route;
+};
+
+}  // namespace
+
+Sent dispatch(Engine& engine, const Tokens& tokens, const Routing& routing, const Launch& launch, const Outputs& outputs,
+              Mode mode) {
+  return Dispatcher(engine, Operation::dispatch, tokens, launch, outputs, mode).by(routing);
+}
+
+Sent redispatch(Engine& engine, const Tokens& tokens, const Route& route, const Launch& launch, const Outputs& outputs,
+                Mode mode) {
+  return Dispatcher(engine, Operation::redispatch, tokens, launch, outputs, mode).along(route);
+}
+
+}  // namespace ferry::runtime

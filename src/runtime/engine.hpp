@@ -1,0 +1,70 @@
+// A group's life: its set-up, and the resources that its calls use.
+#pragma once
+
+#include "runtime/lanes.hpp"
+#include "runtime/pool.hpp"
+#include "runtime/watchdog.hpp"
+
+namespace ferry::runtime {
+
+class Engine : public std::enable_shared_from_this<Engine> {
+ public:
+  using MakeBackend = std::function<std::unique_ptr<backend::Backend>(const GroupOptions&)>;
+
+  // Collective.
+  Engine(Membership membership, GroupOptions options, const MakeBackend& make_backend);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  [[nodiscard]] i32 rank() const { return membership_.rank; }
+  [[nodiscard]] i32 ranks() const { return membership_.ranks; }
+  [[nodiscard]] const GroupOptions& options() const { return options_; }
+  [[nodiscard]] Link link() const { return fabric_->link(); }
+  [[nodiscard]] const core::WindowLayout& layout() const { return fabric_->layout(); }
+  [[nodiscard]] i32 sharing() const { return sharing_; }
+  [[nodiscard]] const backend::Capacity& capacity() const { return capacity_; }
+
+  [[nodiscard]] backend::Backend& backend() const { return *backend_; }
+  [[nodiscard]] Pool& pool();
+  [[nodiscard]] Lanes& lanes() { return *lanes_; }
+  [[nodiscard]] Watchdog& watchdog() { return *watchdog_; }
+
+  // A lane as the back end sees it.
+  [[nodiscard]] core::Lane lane(i32 index) const;
+
+  [[nodiscard]] MemoryUse memory() const;
+  [[nodiscard]] std::vector<Traffic> traffic() const;
+  // Collective.
+  void reset();
+
+ private:
+  void connect(const Roster& roster);
+  void settle_sms();
+  void make_state();
+  void log(std::string_view line) const;
+
+  Membership membership_;
+  GroupOptions options_;
+  std::unique_ptr<backend::Backend> backend_;
+  std::optional<Fabric> fabric_;
+  i32 sharing_ = 1;
+  backend::Capacity capacity_{};
+
+  // In the device's memory, and this rank's alone.
+  std::shared_ptr<backend::Region> state_;
+  std::size_t state_bytes_ = 0;
+  core::LaneState* lane_states_ = nullptr;
+  core::Addresses* addresses_ = nullptr;
+  core::LinkCounters* traffic_ = nullptr;
+  u32* halted_ = nullptr;
+
+  std::shared_ptr<backend::Region> mail_;
+  std::span<core::Mailbox> mailboxes_;
+
+  std::optional<Pool> pool_;
+  std::optional<Lanes> lanes_;
+  std::optional<Watchdog> watchdog_;
+};
+
+}  // namespace ferry::runtime

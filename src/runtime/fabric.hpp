@@ -1,0 +1,38 @@
+// Every rank's window and pool, mapped into this one.
+#pragma once
+
+#include "runtime/courier.hpp"
+#include "runtime/roster.hpp"
+
+namespace ferry::runtime {
+
+class Fabric {
+ public:
+  // Collective. Throws `SystemError` on every rank if some rank cannot reach another through `link`.
+  Fabric(const Membership& membership, const Roster& roster, backend::Backend& backend, Link link,
+         std::chrono::milliseconds timeout);
+
+  [[nodiscard]] Link link() const { return link_; }
+  [[nodiscard]] const core::WindowLayout& layout() const { return layout_; }
+  [[nodiscard]] std::size_t window_bytes() const { return window_bytes_; }
+  [[nodiscard]] core::Addresses addresses(i32 rank) const;
+
+  // This rank's pool, with no memory behind it yet. Null if there is none.
+  [[nodiscard]] const std::shared_ptr<backend::Region>& pool() const { return areas_[rank_].pool; }
+  [[nodiscard]] Courier& courier() { return *courier_; }
+
+ private:
+  struct Areas {
+    std::shared_ptr<backend::Region> window;
+    std::shared_ptr<backend::Region> pool;
+  };
+
+  i32 rank_;
+  Link link_;
+  core::WindowLayout layout_;
+  std::size_t window_bytes_ = 0;
+  std::vector<Areas> areas_;
+  std::optional<Courier> courier_;  // last: its thread maps into `areas_`
+};
+
+}  // namespace ferry::runtime

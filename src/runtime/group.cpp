@@ -1,0 +1,94 @@
+// The public classes, as thin handles on the engine.
+#include "ferry/group.hpp"
+
+#include "runtime/calls.hpp"
+#include "runtime/routes.hpp"
+
+namespace ferry {
+
+using runtime::Mode;
+
+Pending& Pending::operator=(Pending&& other) noexcept {
+  const Pending earlier(std::exchange(receive_, std::exchange(other.receive_, nullptr)));
+  return *this;
+}
+
+Pending::~Pending() {
+  try {
+    receive();
+  } catch (...) {  // NOLINT(bugprone-empty-catch): no one wants the outputs, and the watchdog has logged it
+  }
+}
+
+void Pending::receive(std::optional<Stream> stream) {
+  if (const Receive receive = std::exchange(receive_, nullptr)) receive(stream);
+}
+
+Group::Group(Membership membership, GroupOptions options) {
+  const auto make = options.device == Device::cuda ? backend::make_cuda_backend : backend::make_cpu_backend;
+  engine_ = std::make_shared<runtime::Engine>(std::move(membership), std::move(options), make);
+}
+
+Group& Group::operator=(Group&& other) noexcept = default;
+Group::~Group() = default;
+
+Received Group::dispatch(const Tokens& tokens, const Routing& routing, const Launch& launch, const Outputs& outputs) {
+  Sent sent = runtime::dispatch(engine(), tokens, routing, launch, outputs, Mode::whole);
+  check();
+  return std::move(sent.received);
+}
+
+Received Group::redispatch(const Tokens& tokens, const Route& route, const Launch& launch, const Outputs& outputs) {
+  Sent sent = runtime::redispatch(engine(), tokens, route, launch, outputs, Mode::whole);
+  check();
+  return std::move(sent.received);
+}
+
+void Group::combine(const ExpertRows& rows, const Route& route, const Sum& sum, const Launch& launch) {
+  runtime::combine(engine(), rows, route, sum, launch, Mode::whole);
+  check();
+}
+
+// A send leaves earlier refusals to its receive: throwing here would force a receive that waits for the peers.
+
+Sent Group::send_dispatch(const Tokens& tokens, const Routing& routing, const Launch& launch, const Outputs& outputs) {
+  return runtime::dispatch(engine(), tokens, routing, launch, outputs, Mode::split);
+}
+
+Sent Group::send_redispatch(const Tokens& tokens, const Route& route, const Launch& launch, const Outputs& outputs) {
+  return runtime::redispatch(engine(), tokens, route, launch, outputs, Mode::split);
+}
+
+Pending Group::send_combine(const ExpertRows& rows, const Route& route, const Sum& sum, const Launch& launch) {
+  return runtime::combine(engine(), rows, route, sum, launch, Mode::split);
+}
+
+Array Group::allocate(Type type, std::int64_t rows, std::int64_t columns, Stream stream) {
+  i64 bytes = 0;
+  if (rows < 0 || columns < 0 || size_of(type) == 0 || __builtin_mul_overflow(rows, columns, &bytes) ||
+      __builtin_mul_overflow(bytes, size_of(type), &bytes)) {
+    throw InvalidArgument(fmt::format("ferry: rank {}: cannot allocate an array of [{}, {}]", rank(), rows, columns), rank());
+  }
+  std::shared_ptr<void> storage = bytes == 0 ? nullptr : engine().pool().allocate(bytes, engine().backend().timeline(stream));
+  return {{storage.get(), type, rows, columns}, std::move(storage)};
+}
+
+Placement Group::place(std::span<const int> owners) { return runtime::make_placement(engine(), owners); }
+
+void Group::check() { engine().watchdog().throw_next(); }
+void Group::reset() { engine().reset(); }
+void Group::close() noexcept { engine_.reset(); }
+
+int Group::rank() const { return engine().rank(); }
+int Group::ranks() const { return engine().ranks(); }
+Link Group::link() const { return engine().link(); }
+int Group::default_sms() const { return engine().capacity().default_sms; }
+MemoryUse Group::memory() const { return engine().memory(); }
+std::vector<Traffic> Group::traffic() const { return engine().traffic(); }
+
+runtime::Engine& Group::engine() const {
+  if (!engine_) throw InvalidArgument("ferry: the group is closed");
+  return *engine_;
+}
+
+}  // namespace ferry

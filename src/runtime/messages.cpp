@@ -1,0 +1,104 @@
+#include "runtime/messages.hpp"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <cstring>
+
+#include "core/window.hpp"
+
+namespace ferry::runtime {
+namespace {
+
+using core::Problem;
+using core::Report;
+using core::Shape;
+
+template <class Enum, class... Names>
+std::string_view pick_name(Enum value, Names... names) {
+  const std::array<std::string_view, sizeof...(names)> all{names...};
+  const auto index = static_cast<std::size_t>(value);
+  return index < all.size() ? all.at(index) : "unknown";
+}
+
+// Each thing on which ranks must agree, as what a rank does.
+std::vector<std::string> traits_of(const Shape& shape) {
+  const bool combine = shape.operation == core::Operation::combine;
+  return {fmt::format("is in {}", name_of(shape.operation)),
+          fmt::format("passed rows of {} x {}", shape.columns, name_of(shape.type)),
+          fmt::format("passed {} scales of {} bytes a row", shape.scales, shape.scale_size),
+          fmt::format("passed {}{}", shape.weights ? "" : "no ", combine ? "pick_values" : "weights"),
+          shape.each_row ? "sends every row back (round_once, or weights at the source)" : "sends partial sums back",
+          fmt::format("passed {} picks a token", shape.picks),
+          fmt::format("passed {} experts", shape.experts),
+          fmt::format("asked for the {} layout", name_of(shape.layout)),
+          fmt::format("asked for alignment {}", shape.alignment),
+          shape.placement == 0 ? "passed no placement" : fmt::format("passed placement {:08x}", shape.placement),
+          fmt::format("passed the route of dispatch {} in lane {}", (shape.route - 1) / core::kMaxLanes,
+                      (shape.route - 1) % core::kMaxLanes)};
+}
+
+std::string mismatch(const Report& report) {
+  const std::vector<std::string> theirs = traits_of(report.culprit_shape);
+  const std::vector<std::string> ours = traits_of(report.witness_shape);
+  std::size_t i = 0;
+  while (i + 1 < theirs.size() && theirs[i] == ours[i]) ++i;
+  const std::string others = report.agreeing > 1 ? fmt::format(" (like {} more)", report.agreeing - 1) : "";
+  return fmt::format("{}, while rank {}{} {}; every rank must make the same call", theirs[i], report.witness, others,
+                     ours[i]);
+}
+
+std::string overflow(const Report& report) {
+  const std::string where = report.place < 0 ? "" : fmt::format(" for its expert {}", report.place);
+  return fmt::format("would receive {} rows{}, capacity is {}; raise max_rows", report.value, where, report.limit);
+}
+
+std::string timeout(const Report& report) {
+  const std::string_view what = pick_name(
+      report.awaited, "did not finish the call before", "did not get all of its SMs", "did not make the call",
+      "did not say where its rows go", "did not send its rows", "did not take the rows sent to it",
+      "did not finish reading this rank's rows");
+  return fmt::format("{} within {:g} s; later calls fail until the group is reset", what,
+                     static_cast<double>(report.limit) / 1e9);
+}
+
+// What the culprit did, in words that follow its name.
+std::string deed(const Report& report) {
+  switch (report.problem) {
+    case Problem::bad_argument:
+      return {report.reason.text, ::strnlen(report.reason.text, core::Reason::kBytes)};
+    case Problem::bad_id:
+      return fmt::format("passed picks[{}][{}] = {}; an id must be -1, or from 0 to {}",
+                         report.place / report.culprit_shape.picks, report.place % report.culprit_shape.picks,
+                         report.value, report.culprit_shape.experts - 1);
+    case Problem::failed_route:
+      return "passed the route of a dispatch that failed";
+    case Problem::mismatch:
+      return mismatch(report);
+    case Problem::too_many_tokens:
+      return fmt::format("passed {} tokens, capacity on rank {} is {}; raise max_tokens or split the batch", report.value,
+                         report.witness, report.limit);
+    case Problem::overflow:
+      return overflow(report);
+    case Problem::timeout:
+      return timeout(report);
+  }
+  return "failed";
+}
+
+}  // namespace
+
+std::string_view name_of(Type type) {
+  return pick_name(type, "byte", "int32", "int64", "float16", "bfloat16", "float32");
+}
+std::string_view name_of(Layout layout) { return pick_name(layout, "compact", "expanded", "slabs"); }
+std::string_view name_of(Link link) { return pick_name(link, "shared memory", "GPU peer access", "pinned host memory"); }
+std::string_view name_of(core::Operation operation) { return pick_name(operation, "dispatch", "redispatch", "combine"); }
+
+std::string describe(const Report& report, i32 rank, i32 lane) {
+  return fmt::format("ferry: rank {}: {} {}{} {}: rank {} {}", rank, name_of(report.operation), report.sequence,
+                     lane == 0 ? "" : fmt::format(" in lane {}", lane),
+                     report.problem == Problem::timeout ? "timed out" : "refused", report.culprit, deed(report));
+}
+
+}  // namespace ferry::runtime

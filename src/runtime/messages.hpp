@@ -1,0 +1,20 @@
+// Failures in words: who, what, the value, the limit and the remedy.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "core/mailbox.hpp"
+#include "ferry/group.hpp"
+
+namespace ferry::runtime {
+
+std::string_view name_of(Type type);
+std::string_view name_of(Layout layout);
+std::string_view name_of(Link link);
+std::string_view name_of(core::Operation operation);
+
+// The whole line, as `rank` logs and throws it.
+std::string describe(const core::Report& report, i32 rank, i32 lane);
+
+}  // namespace ferry::runtime

@@ -1,0 +1,44 @@
+// What the ranks tell each other about themselves, and what follows from it.
+#pragma once
+
+#include "backend/backend.hpp"
+#include "os/identity.hpp"
+#include "runtime/collective.hpp"
+
+namespace ferry::runtime {
+
+class Roster {
+ public:
+  struct Card {
+    os::Identity process;
+    backend::Hardware hardware;
+    Device device;
+    bool force_host_windows;
+    bool allow_slower_link;
+    i32 lanes;
+    u64 staging_bytes;
+    u64 pool_bytes;
+  };
+
+  // Checks this rank's options, and that they agree with the others'.
+  static Card card_of(const GroupOptions& options, const backend::Backend& backend);
+  Roster(i32 rank, std::vector<Card> cards);
+
+  [[nodiscard]] const Card& operator[](i32 rank) const { return cards_[rank]; }
+  [[nodiscard]] bool in_this_process(i32 rank) const { return cards_[rank].process == cards_[rank_].process; }
+  // The ranks on this rank's device, itself included.
+  [[nodiscard]] i32 sharing() const;
+  // The other devices that ranks of this process use.
+  [[nodiscard]] std::vector<i32> sibling_devices() const;
+  // The links to try, in order.
+  [[nodiscard]] std::vector<Link> links(const backend::Backend& backend) const;
+
+ private:
+  i32 rank_;
+  std::vector<Card> cards_;
+};
+
+// Throws unless each option lies in its range.
+void check_options(const GroupOptions& options);
+
+}  // namespace ferry::runtime

@@ -1,0 +1,79 @@
+#include "runtime/routes.hpp"
+
+#include <numeric>
+
+#include "runtime/arguments.hpp"
+
+namespace ferry::runtime {
+
+Placement make_placement(Engine& engine, std::span<const int> owners) {
+  const i32 ranks = engine.ranks();
+  const auto fail = [&](const std::string& what) {
+    throw InvalidArgument(fmt::format("ferry: rank {}: place: {}", engine.rank(), what), engine.rank());
+  };
+  if (owners.empty() || owners.size() > kMaxExperts) {
+    fail(fmt::format("owners has {} entries; expected 1 to {}", owners.size(), kMaxExperts));
+  }
+
+  PlacementTable table{static_cast<i32>(owners.size()), 2166136261U, std::vector<i32>(ranks + 1), nullptr};
+  for (i32 expert = 0; expert < table.experts; ++expert) {
+    const i32 owner = owners[expert];
+    if (owner < 0 || owner >= ranks) fail(fmt::format("owners[{}] is {}; expected 0 to {}", expert, owner, ranks - 1));
+    ++table.first_seats[owner + 1];
+    table.hash = (table.hash ^ static_cast<u32>(owner)) * 16777619U;  // FNV-1a
+  }
+  table.hash |= 1U << 31U;
+  std::partial_sum(table.first_seats.begin(), table.first_seats.end(), table.first_seats.begin());
+
+  std::vector<i32> next = table.first_seats;
+  std::vector<core::Home> homes;
+  homes.reserve(owners.size());
+  for (const i32 owner : owners) homes.push_back({static_cast<i16>(next[owner]++), static_cast<i16>(owner)});
+
+  // Kernels on any stream read the table, so it is never reused in stream order.
+  const auto seats = std::as_bytes(std::span(table.first_seats));
+  const auto places = std::as_bytes(std::span(homes));
+  table.storage = engine.pool().allocate(seats.size() + places.size(), std::make_shared<backend::Timeline>());
+  engine.backend().copy(table.storage.get(), seats.data(), seats.size());
+  engine.backend().copy(static_cast<byte*>(table.storage.get()) + seats.size(), places.data(), places.size());
+  return std::make_shared<const PlacementTable>(std::move(table));
+}
+
+core::Seating seating_of(const Placement& placement, i32 experts, i32 ranks) {
+  if (!placement) return {experts, ranks};
+  const auto* const first_seats = static_cast<const i32*>(placement->storage.get());
+  return {experts, ranks, reinterpret_cast<const core::Home*>(first_seats + ranks + 1), first_seats};
+}
+
+i32 local_experts(const Placement& placement, i32 experts, i32 rank, i32 ranks) {
+  const core::Seating on_host(experts, ranks, nullptr, placement ? placement->first_seats.data() : nullptr);
+  return on_host.first_seat(rank + 1) - on_host.first_seat(rank);
+}
+
+void check_route(const Engine& engine, const Route& route) {
+  if (route.ledger.data == nullptr) throw Objection("passed a route that no dispatch has made");
+  if (route.rank != engine.rank() || route.ranks != engine.ranks()) {
+    throw Objection("passed the route of rank {} of {}; expected its own, of {} ranks", route.rank, route.ranks,
+                    engine.ranks());
+  }
+  const backend::Backend& backend = engine.backend();
+  constexpr i64 kPickWords = sizeof(core::Pick) / sizeof(i32);
+  input(backend, ConstView(route.ledger), {"route.ledger", {Type::int32}, core::Ledger::size(route.ranks, route.experts)});
+  input(backend, ConstView(route.plan), {"route.plan", {Type::int32}, route.tokens, route.picks * kPickWords});
+  input(backend, ConstView(route.origins), {"route.origins", {Type::int32}, kAny, core::kFirstRow + route.picks});
+}
+
+void follow(core::Call& call, const Route& route) {
+  core::Shape& shape = call.header.shape;
+  shape.layout = route.layout;
+  shape.picks = route.picks;
+  shape.experts = route.experts;
+  shape.alignment = route.alignment;
+  shape.placement = route.placement ? route.placement->hash : 0;
+  call.header.tokens = static_cast<i32>(route.tokens);
+  call.plan = static_cast<core::Pick*>(route.plan.data);
+  call.ledger = {static_cast<i32*>(route.ledger.data), route.ranks};
+  call.origins = strided(route.origins);
+}
+
+}  // namespace ferry::runtime

@@ -1,0 +1,29 @@
+// Placements and routes on the host: making a table, and checking what a caller hands back.
+#pragma once
+
+#include "runtime/engine.hpp"
+
+namespace ferry {
+
+struct PlacementTable {
+  i32 experts;
+  u32 hash;                      // never 0
+  std::vector<i32> first_seats;  // a rank each, and one more
+  std::shared_ptr<void> storage;  // on the device: `first_seats`, and then a home an expert
+};
+
+namespace runtime {
+
+Placement make_placement(Engine& engine, std::span<const int> owners);
+
+core::Seating seating_of(const Placement& placement, i32 experts, i32 ranks);
+i32 local_experts(const Placement& placement, i32 experts, i32 rank, i32 ranks);
+
+// Throws an `Objection` unless a dispatch on this rank could have made `route`.
+void check_route(const Engine& engine, const Route& route);
+
+// Gives `call` the arrays of `route`, and what it says of the shape.
+void follow(core::Call& call, const Route& route);
+
+}  // namespace runtime
+}  // namespace ferry

@@ -1,0 +1,81 @@
+#include "runtime/turn.hpp"
+
+#include <algorithm>
+
+#include "runtime/messages.hpp"
+
+namespace ferry::runtime {
+
+Turn::Turn(Engine& engine, core::Operation operation, const Launch& launch, Mode mode)
+    : engine_(engine), operation_(operation), launch_(launch), mode_(mode), hold_(engine.lanes().take(launch.lane)) {
+  engine.watchdog().throw_if_halted();
+}
+
+i32 Turn::choose_sms(i32 preferred) {
+  const backend::Capacity& capacity = engine_.capacity();
+  if (launch_.sms < 0 || launch_.sms > capacity.fair_share) {
+    throw Objection("passed {} for sms; expected 0 to {}, so that all {} ranks on its device can run at once", launch_.sms,
+                    capacity.fair_share, engine_.sharing());
+  }
+  if (launch_.sms > 0) return sms_ = launch_.sms;
+  if (preferred > 0) return sms_ = std::min(preferred, capacity.fair_share);
+  // Lanes may run side by side, and a kernel that cannot start would keep the others waiting.
+  const bool beside_others = engine_.options().sms == 0 && (launch_.lane || mode_ == Mode::split);
+  const i32 limit = beside_others ? std::max(1, capacity.fair_share / engine_.options().lanes) : capacity.fair_share;
+  return sms_ = std::min(capacity.default_sms, limit);
+}
+
+bool Turn::sends_ahead(const core::Format& format, i64 messages, bool in_place) const {
+  const core::Ring& ring = format.ring(core::Way::ahead);
+  const i64 slots = messages * format.pieces();
+  check_range("the number of messages to one rank", slots, 0, INT32_MAX);
+  const i64 bytes = slots * ring.slot_bytes;
+  if (mode_ == Mode::split) {
+    if (launch_.delivery == Delivery::direct) throw Objection("asked for direct delivery in a split call, which stages");
+    if (slots <= ring.slots) return true;
+    throw Objection("split a call that may send {} bytes to one rank, capacity is {}; raise staging_bytes to {}", bytes,
+                    engine_.layout().ring_bytes(),
+                    core::WindowLayout::staging_for(engine_.ranks(), bytes) * engine_.options().lanes);
+  }
+  // Going ahead saves the wait for the headers, but costs the receiver a copy that direct rows do not need.
+  constexpr i64 kCheaperThanWaiting = 128 << 10;
+  return launch_.delivery != Delivery::direct && slots <= ring.slots &&
+         bytes <= (in_place ? kCheaperThanWaiting : engine_.layout().streaming_bytes());
+}
+
+i64 Turn::offer(const void* data, i64 bytes) const {
+  if (launch_.delivery == Delivery::staged || mode_ == Mode::split) return core::Offer::kStaged;
+  const i64 offset = engine_.pool().offset_of(data, bytes);
+  if (launch_.delivery == Delivery::direct && offset == core::Offer::kStaged && bytes > 0) {
+    throw Objection("asked for direct delivery of {} bytes of rows that are not in the pool; see pool_bytes", bytes);
+  }
+  return offset;
+}
+
+void Turn::refuse(const std::exception& error) {
+  const bool objection = dynamic_cast<const Objection*>(&error) != nullptr;
+  const std::string reason = objection ? error.what() : fmt::format("could not go on: {}", error.what());
+  // A captured refusal would be replayed for ever, and no peer waits for a call that is only being captured.
+  if (!engine_.backend().capturing(launch_.stream)) {
+    core::RefusalCall call{.lane = lane(), .steps = {.open = !opened_}, .operation = operation_};
+    reason.copy(call.reason.text, core::Reason::kBytes - 1);
+    engine_.backend().launch(&call, {launch_.stream, 1});
+  }
+  const i32 rank = engine_.rank();
+  const std::string message = fmt::format("ferry: rank {0}: {1} refused: rank {0} {2}", rank, name_of(operation_), reason);
+  if (objection) throw InvalidArgument(message, rank);
+  throw SystemError(message, rank);
+}
+
+Pending Turn::pending(std::function<backend::AnyCall()> call) {
+  return Pending([weak = engine_.weak_from_this(), call = std::move(call), lane = hold_.index(), ticket = hold_.keep(),
+                  target = backend::Target{launch_.stream, sms_}](std::optional<Stream> stream) {
+    const std::shared_ptr<Engine> engine = weak.lock();
+    if (!engine) throw InvalidArgument("ferry: the group was closed after this call was sent");
+    const Lanes::Hold hold = engine->lanes().resume(lane, ticket);
+    engine->backend().launch(call(), {stream.value_or(target.stream), target.sms});
+    engine->watchdog().throw_next();
+  });
+}
+
+}  // namespace ferry::runtime

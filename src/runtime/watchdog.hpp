@@ -1,0 +1,49 @@
+// Turns what the lanes post in their mailboxes into log lines, calls of the failure handler, and exceptions.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <exception>
+#include <mutex>
+#include <span>
+#include <thread>
+
+#include "core/mailbox.hpp"
+#include "ferry/group.hpp"
+
+namespace ferry::runtime {
+
+class Watchdog {
+ public:
+  // Its thread looks at the mailboxes, so that a program that only replays graphs hears of failures too.
+  Watchdog(i32 rank, std::span<core::Mailbox> mailboxes, const GroupOptions& options);
+  Watchdog(const Watchdog&) = delete;
+  Watchdog& operator=(const Watchdog&) = delete;
+  ~Watchdog();
+
+  // Throws the timeout if there has been one.
+  void throw_if_halted();
+  // The same, or else throws the oldest refusal that has not been thrown yet.
+  void throw_next();
+  [[nodiscard]] bool halted() const;
+  // With no launch in flight.
+  void clear();
+
+ private:
+  void collect();
+  template <class Failure>
+  std::exception_ptr announce(const core::Report& report, i32 lane) const;
+
+  i32 rank_;
+  std::span<core::Mailbox> mailboxes_;
+  const GroupOptions& options_;
+
+  std::mutex mutex_;
+  std::deque<std::exception_ptr> refusals_;
+  std::exception_ptr timeout_;
+  std::condition_variable stop_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace ferry::runtime
