@@ -121,9 +121,13 @@ void limit_groups(const Workload& w, std::vector<float>& scores) {
   const std::ptrdiff_t size = w.experts / w.groups;
   std::vector<std::pair<float, int>> groups;
   for (int group = 0; group < w.groups; ++group) {
-    std::array<float, 2> best{};
-    std::partial_sort_copy(scores.begin() + group * size, scores.begin() + (group + 1) * size, best.begin(), best.end(), std::greater());
-    groups.emplace_back(best[0] + best[1], group);
+    float best = 0;
+    float second = 0;
+    for (const float score : std::span(scores).subspan(group * size, size)) {
+      second = std::max(second, std::min(best, score));
+      best = std::max(best, score);
+    }
+    groups.emplace_back(best + second, group);
   }
   std::sort(groups.rbegin(), groups.rend());
   for (int i = w.top_groups; i < w.groups; ++i) std::fill_n(scores.begin() + groups[i].second * size, size, -1.0F);

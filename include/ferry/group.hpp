@@ -40,7 +40,7 @@ struct GroupOptions {
   Stream stream = nullptr;
   int lanes = 3;
   /// Shared equally by the lanes, and within a lane by the ranks.
-  std::size_t staging_bytes = std::size_t{60} << 20;
+  std::size_t staging_bytes = std::size_t{56} << 20;
   /// The cap on the pool, which is mapped as it is needed. 0: no pool, and every call is staged.
   std::size_t pool_bytes = std::size_t{4} << 30;
   /// The default for `Launch::sms`. 0: from the device's bandwidth, and the ranks that share it.

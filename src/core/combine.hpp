@@ -19,7 +19,7 @@ template <class Crew>
 FERRY_HD void read_ledger(Crew& crew, const CombineCall& call, const Frame& frame) {
   const Shape& shape = call.header.shape;
   const Counts sent = call.ledger.sent();
-  for (i32 rank = crew.thread(); rank < frame.lane.ranks; rank += crew.threads()) {
+  for (const i32 rank : by_thread(crew, frame.lane.ranks)) {
     Peer& peer = frame.peers[rank];
     peer.ledger = call.ledger.peer(rank);
     peer.messages_out = shape.each_row ? peer.ledger.picks_from : peer.ledger.tokens_from;
@@ -32,7 +32,7 @@ FERRY_HD void read_ledger(Crew& crew, const CombineCall& call, const Frame& fram
 
 template <class Crew>
 FERRY_HD void take_offers(Crew& crew, const CombineCall& call, const Frame& frame) {
-  for (i32 rank = crew.thread(); rank < frame.lane.ranks; rank += crew.threads()) {
+  for (const i32 rank : by_thread(crew, frame.lane.ranks)) {
     const Offer& offer = frame.offer(rank);
     const bool own = rank == frame.lane.rank;
     Peer& peer = frame.peers[rank];
@@ -70,9 +70,9 @@ FERRY_HD Outcome run_steps(Crew& crew, const CombineCall& call, const Frame& fra
 template <class Crew>
 FERRY_HD void spoil(Crew& crew, const CombineCall& call) {
   const Shape& shape = call.header.shape;
-  for (i32 token = 0; token < call.header.tokens; ++token) {
+  for (const i32 token : below(call.header.tokens)) {
     crew.fill(call.out.address(token), byte{0xff}, shape.row_bytes);
-    for (i32 k = crew.thread(); call.out_values && k < shape.picks; k += crew.threads()) {
+    for (const i32 k : by_thread(crew, call.out_values ? shape.picks : 0)) {
       call.out_values.at<u32>(token, k) = ~0U;
     }
   }

@@ -43,7 +43,7 @@ class Reply {
     }
     if (!legs_.open()) return false;
 
-    for (i32 i = 0; i < legs_.size(); ++i) {
+    for (const i32 i : below(legs_.size())) {
       if (i > 0) {
         mover.recycle();
         load(i, 1, bytes);
@@ -72,7 +72,7 @@ class Reply {
     const bool each_row = call_.header.shape.each_row;
     const i32 first = each_row ? call_.origins.at<i32>(token, kFirstInRank) : item.token;
     const i32 count = each_row ? terms_ : 1;
-    for (i32 i = agent_.lane(); i < count; i += Agent::kLanes) {
+    for (const i32 i : by_lane(agent_, count)) {
       legs_.data()[i] = outgoing(frame_, call_.format, rank, item.piece, first + i);
     }
     legs_.set(count);
@@ -81,7 +81,7 @@ class Reply {
   FERRY_HD void write_note(i32 token) {
     const Shape& shape = call_.header.shape;
     auto* const note = reinterpret_cast<float*>(agent_.mover().note());
-    for (i32 k = agent_.lane(); k < shape.picks; k += Agent::kLanes) {
+    for (const i32 k : by_lane(agent_, shape.picks)) {
       if (shape.layout == Layout::compact) {
         note[k] = call_.values.at<float>(token, k);
       } else {
@@ -184,7 +184,7 @@ class Gather {
   }
 
   FERRY_HD void read_notes(i32 token) {
-    for (i32 k = agent_.lane(); k < call_.header.shape.picks; k += Agent::kLanes) {
+    for (const i32 k : by_lane(agent_, call_.header.shape.picks)) {
       const Pick pick = plan_of(token)[k];
       call_.out_values.at<float>(token, k) = pick.valid() ? reinterpret_cast<float*>(leg_of(pick, 0).note)[k] : 0;
     }

@@ -16,9 +16,9 @@ template <class Crew>
 FERRY_HD void publish_counts(Crew& crew, const DispatchCall& call, const Frame& frame, const Header& header) {
   const Lane& lane = frame.lane;
   const i32 words = header.status == Status::ok ? Counts::size(lane.ranks, header.shape.experts) : 0;
-  for (i32 i = crew.thread(); i < words; i += crew.threads()) {
+  for (const i32 i : by_thread(crew, words)) {
     const i32 count = call.ledger.sent().words[i];
-    for (i32 rank = 0; rank < lane.ranks; ++rank) {
+    for (const i32 rank : below(lane.ranks)) {
       lane.layout.counts(frame.peers[rank].window, lane.rank).words[i] = count;
     }
   }
@@ -59,7 +59,7 @@ FERRY_HD Outcome open(Crew& crew, const DispatchCall& call, const Frame& frame) 
     if (header.status != Status::ok) return Outcome::ok;  // the headers will refuse it
   }
   if (call.header.ahead) {
-    for (i32 rank = crew.thread(); rank < frame.lane.ranks; rank += crew.threads()) {
+    for (const i32 rank : by_thread(crew, frame.lane.ranks)) {
       frame.peers[rank].way_out = Way::ahead;
       frame.peers[rank].messages_out = call.ledger.sent().tokens_to(rank);
     }
@@ -83,7 +83,7 @@ FERRY_HD Outcome take_offers(Crew& crew, const DispatchCall& call, const Frame& 
     return Outcome::halted;
   }
   const i32 me = frame.lane.rank;
-  for (i32 rank = crew.thread(); rank < frame.lane.ranks; rank += crew.threads()) {
+  for (const i32 rank : by_thread(crew, frame.lane.ranks)) {
     const Offer& offer = frame.offer(rank);
     Peer& peer = frame.peers[rank];
     // A rank can always write its own output in place.

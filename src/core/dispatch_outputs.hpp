@@ -21,7 +21,7 @@ FERRY_HD void label_unused(const DispatchCall& call, i32 first, i32 end, i32 wor
   const Shape& shape = call.header.shape;
   const u32 columns = shape.layout == Layout::compact ? shape.picks : 1;
   const u32 labels = static_cast<u32>(end - first) * columns;
-  for (u32 i = worker; i < labels; i += workers) {
+  for (const u32 i : Indices<u32>(worker, labels, workers)) {
     label(call, first + static_cast<i32>(i / columns), static_cast<i32>(i % columns), -1, 0);
   }
 }
@@ -31,7 +31,7 @@ FERRY_HD void zero_rows(Crew& crew, const DispatchCall& call, i32 first, i32 end
   const Shape& shape = call.header.shape;
   crew.fill(call.out_rows.address(first), byte{0}, (end - first) * call.out_rows.row_stride);
   with_word(shape.scale_size, [&]<class Word>(Word) {
-    for (i64 i = crew.thread(); i < i64{end - first} * shape.scales; i += crew.threads()) {
+    for (const i64 i : by_thread(crew, i64{end - first} * shape.scales)) {
       call.out_scales.of_row(first + static_cast<i32>(i / shape.scales)).at<Word>(0, i % shape.scales) = 0;
     }
   });
@@ -44,7 +44,7 @@ FERRY_HD void fill_padding(Crew& crew, const DispatchCall& call, const Frame& fr
   const i32 me = frame.lane.rank;
   if (shape.layout != Layout::compact && shape.alignment > 1) {
     const i32 first_seat = call.reader.seating.first_seat(me);
-    for (i32 expert = crew.block(); expert < call.local_experts; expert += crew.blocks()) {
+    for (const i32 expert : Indices(crew.block(), call.local_experts, crew.blocks())) {
       const i32 start = first_row(call, frame, me, first_seat + expert);
       i32 padded = round_up(frame.totals[expert], shape.alignment);
       if (shape.layout == Layout::slabs && padded > call.offer.slab_rows) padded = call.offer.slab_rows;
@@ -64,7 +64,7 @@ FERRY_HD void record_route(Crew& crew, const DispatchCall& call, const Frame& fr
   const Lane& lane = frame.lane;
   const i32 first_seat = call.reader.seating.first_seat(lane.rank);
   const bool compact = call.header.shape.layout == Layout::compact;
-  for (i32 expert = crew.thread(); expert < call.local_experts; expert += crew.threads()) {
+  for (const i32 expert : by_thread(crew, call.local_experts)) {
     const i32 total = frame.totals[expert];
     if (call.expert_load != nullptr) add_relaxed(call.expert_load[expert], total);
     if (!call.fresh()) continue;
@@ -73,7 +73,7 @@ FERRY_HD void record_route(Crew& crew, const DispatchCall& call, const Frame& fr
                                        : first_row(call, frame, lane.rank, first_seat + expert) + total;
   }
   if (!call.fresh()) return;
-  for (i32 rank = crew.thread(); rank < lane.ranks; rank += crew.threads()) {
+  for (const i32 rank : by_thread(crew, lane.ranks)) {
     const Ledger::Entry& entry = frame.peers[rank].ledger;
     call.ledger.peer(rank) = entry;
     call.rank_ends[rank] = entry.first_here + entry.tokens_from;
@@ -87,7 +87,7 @@ FERRY_HD void record_route(Crew& crew, const DispatchCall& call, const Frame& fr
 template <class Crew>
 FERRY_HD void post_tally(Crew& crew, const DispatchCall& call, const Frame& frame) {
   Tally& tally = frame.lane.mailbox->tally;
-  for (i32 expert = crew.thread(); expert < call.local_experts; expert += crew.threads()) {
+  for (const i32 expert : by_thread(crew, call.local_experts)) {
     tally.expert_counts[expert] = frame.totals[expert];
   }
   if (crew.thread() != 0) return;
@@ -101,10 +101,10 @@ template <class Crew>
 FERRY_HD void spoil(Crew& crew, const DispatchCall& call) {
   label_unused(call, 0, call.out_row_count, crew.thread(), crew.threads());
   if (!call.fresh()) return;
-  for (i32 expert = crew.thread(); expert < call.local_experts; expert += crew.threads()) {
+  for (const i32 expert : by_thread(crew, call.local_experts)) {
     call.expert_counts[expert] = call.expert_ends[expert] = 0;
   }
-  for (i32 rank = crew.thread(); rank < call.lane.ranks; rank += crew.threads()) call.rank_ends[rank] = 0;
+  for (const i32 rank : by_thread(crew, call.lane.ranks)) call.rank_ends[rank] = 0;
   if (crew.thread() == 0) call.ledger.stamp() = 0;
 }
 

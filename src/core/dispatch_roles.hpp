@@ -50,13 +50,13 @@ class Scatter {
 
     const Format::Span scales = call_.format.scales_of(item.piece);
     with_word(shape.scale_size, [&]<class Word>(Word) {
-      for (i32 i = agent_.lane(); i < scales.size; i += Agent::kLanes) {
+      for (const i32 i : by_lane(agent_, scales.size)) {
         note.scales<Word>()[i] = call_.scales.at<Word>(item.token, scales.first + i);
       }
     });
 
     const Pick* const plan = call_.plan + i64{item.token} * shape.picks;
-    for (i32 k = agent_.lane(); k < shape.picks; k += Agent::kLanes) {
+    for (const i32 k : by_lane(agent_, shape.picks)) {
       Pick pick = plan[k];
       pick.weight = shape.weights ? call_.weights.at<float>(item.token, k) : 0;
       note.picks()[k] = pick;
@@ -144,7 +144,7 @@ class Unpack {
     const bool origins = labels && call_.fresh();
     const auto is_here = [&](const Pick& pick) { return pick.valid() && pick.rank == me; };
 
-    for (i32 k = agent_.lane(); labels && k < shape.picks; k += Agent::kLanes) {
+    for (const i32 k : by_lane(agent_, labels ? shape.picks : 0)) {
       if (is_here(note.picks()[k])) continue;
       if (compact) label(call_, token, k, -1, 0);
       if (origins) call_.origins.at<i32>(token, kFirstRow + k) = -1;
@@ -169,9 +169,9 @@ class Unpack {
     const Format::Span scales = call_.format.scales_of(piece);
     if (scales.size == 0) return;
     with_word(call_.header.shape.scale_size, [&]<class Word>(Word) {
-      for (i32 place = 0; place < count; ++place) {
+      for (const i32 place : below(count)) {
         const Output row = call_.out_scales.of_row(places[place].number);
-        for (i32 i = agent_.lane(); i < scales.size; i += Agent::kLanes) {
+        for (const i32 i : by_lane(agent_, scales.size)) {
           row.at<Word>(0, scales.first + i) = note.scales<Word>()[i];
         }
       }

@@ -11,7 +11,7 @@ enum class Outcome : u8 { ok, refused, halted };
 template <class Crew>
 FERRY_HD Frame enter(Crew& crew, const Lane& lane, Operation operation, i32 experts) {
   const Frame frame{Tables(crew.tables(), lane.ranks, experts), lane, operation, lane.state->sequence + 1};
-  for (i32 rank = crew.thread(); rank < lane.ranks; rank += crew.threads()) {
+  for (const i32 rank : by_thread(crew, lane.ranks)) {
     frame.peers[rank].window = lane.peers[rank].window + lane.index * lane.layout.bytes();
     frame.peers[rank].pool = lane.peers[rank].pool;
   }
@@ -36,7 +36,7 @@ template <class Crew, class Write>
 FERRY_HD void announce(Crew& crew, const Frame& frame, Milestone milestone, Write write) {
   const Lane& lane = frame.lane;
   crew.sync();
-  for (i32 rank = crew.thread(); rank < lane.ranks; rank += crew.threads()) {
+  for (const i32 rank : by_thread(crew, lane.ranks)) {
     byte* const window = frame.peers[rank].window;
     write(window);
     store_release(lane.layout.milestone(window, milestone, lane.rank), frame.sequence);
@@ -72,7 +72,7 @@ FERRY_HD Header header_along(const Call& call) {
 template <class Crew, class Wrong, class Describe>
 FERRY_HD bool refuse_if(Crew& crew, const Frame& frame, Wrong wrong, Describe describe) {
   bool found = false;
-  for (i32 rank = crew.thread(); rank < frame.lane.ranks; rank += crew.threads()) found |= wrong(rank);
+  for (const i32 rank : by_thread(crew, frame.lane.ranks)) found |= wrong(rank);
   if (!crew.any(found)) return false;
   if (crew.block() != 0 || crew.thread() != 0) return true;
 
@@ -92,7 +92,7 @@ FERRY_HD bool refuse_if(Crew& crew, const Frame& frame, Wrong wrong, Describe de
 
 FERRY_HD void describe_reason(const Frame& frame, i32 rank, Report& report) {
   report.problem = Problem::bad_argument;
-  report.reason = frame.lane.layout.reason(frame.lane.window, rank);
+  frame.lane.layout.reason(frame.lane.window, rank).copy_to(report.reason);
 }
 
 FERRY_HD void describe_status(const Frame& frame, i32 rank, Report& report) {
@@ -109,9 +109,10 @@ FERRY_HD void describe_mismatch(const Frame& frame, Report& report) {
   const auto same = [&](i32 a, i32 b) { return frame.header(a).shape == frame.header(b).shape; };
   i32 witness = 0;
   i32 most = 0;
-  for (i32 rank = 0; rank < frame.lane.ranks && 2 * most <= frame.lane.ranks; ++rank) {
+  for (const i32 rank : below(frame.lane.ranks)) {
+    if (2 * most > frame.lane.ranks) break;
     i32 agreeing = 0;
-    for (i32 other = 0; other < frame.lane.ranks; ++other) agreeing += same(rank, other) ? 1 : 0;
+    for (const i32 other : below(frame.lane.ranks)) agreeing += same(rank, other) ? 1 : 0;
     if (agreeing > most) {
       witness = rank;
       most = agreeing;
@@ -169,8 +170,8 @@ FERRY_HD void run(Crew& crew, const RefusalCall& call) {
   const Lane& lane = call.lane;
   const Frame frame = enter(crew, lane, call.operation, 0);
   if (halted(crew, lane) || !await_previous_call(crew, frame)) return;
-  for (i32 rank = crew.thread(); rank < lane.ranks; rank += crew.threads()) {
-    lane.layout.reason(frame.peers[rank].window, lane.rank) = call.reason;
+  for (const i32 rank : by_thread(crew, lane.ranks)) {
+    call.reason.copy_to(lane.layout.reason(frame.peers[rank].window, lane.rank));
   }
   if (call.steps.open) {
     publish(crew, frame, {.shape = {.operation = call.operation}, .status = Status::bad_argument}, {});

@@ -1,7 +1,7 @@
 // What each rank tells every other at the start of a call.
 #pragma once
 
-#include "core/portable.hpp"
+#include "core/loops.hpp"
 #include "ferry/dispatch.hpp"
 
 namespace ferry::core {
@@ -9,7 +9,7 @@ namespace ferry::core {
 enum class Operation : u8 { dispatch, redispatch, combine };
 
 // Everything on which the ranks must agree.
-struct Shape {
+struct alignas(16) Shape {
   Operation operation = Operation::dispatch;
   Layout layout = Layout::compact;
   Type type = Type::byte;
@@ -25,7 +25,7 @@ struct Shape {
   u32 placement = 0;  // a hash of the table
   i32 route = 0;      // the stamp of the route that the call follows
 
-  FERRY_HD bool operator==(const Shape&) const = default;
+  bool operator==(const Shape&) const = default;
 };
 
 enum class Status : u8 {
@@ -49,6 +49,9 @@ struct alignas(16) Header {
   i64 bad_id = 0;
 };
 
+// If the size of a row is a multiple of this, so is the address of every row on offer.
+inline constexpr i64 kRowAlignment = 16;
+
 // Where a rank wants its rows written (dispatch), or lets them be read (combine).
 struct alignas(16) Offer {
   static constexpr i64 kStaged = -1;
@@ -60,9 +63,14 @@ struct alignas(16) Offer {
 };
 
 // Why a host refused a call, in words that follow "rank N".
-struct alignas(16) Reason {
-  static constexpr int kBytes = 256;
+struct Reason {
+  static constexpr i32 kBytes = 256;
   char text[kBytes];
+
+  // A plain assignment would hold all of it in registers.
+  FERRY_HD void copy_to(Reason& other) const {
+    for (const i32 i : below(kBytes)) other.text[i] = text[i];
+  }
 };
 
 }  // namespace ferry::core

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "core/portable.hpp"
+#include "core/loops.hpp"
 
 namespace ferry::core {
 

@@ -12,6 +12,14 @@
 #define FERRY_HD inline
 #endif
 
+// For a loop whose loads should be in flight together.
+#ifdef __CUDA_ARCH__
+#define FERRY_PRAGMA(text) _Pragma(#text)
+#define FERRY_UNROLL(count) FERRY_PRAGMA(unroll count)
+#else
+#define FERRY_UNROLL(count)
+#endif
+
 namespace ferry {
 
 using std::byte;

@@ -42,12 +42,12 @@ FERRY_HD void deal_streams(Crew& crew, const Frame& frame, i32 agents) {
   const i32 ranks = frame.lane.ranks;
   const i32 streams = agents * streams_an_agent(ranks, agents);
   crew.sync();
-  for (i32 rank = crew.thread(); rank < ranks; rank += crew.threads()) {
+  for (const i32 rank : by_thread(crew, ranks)) {
     i64 total = 0;
     i64 before = 0;
     i32 busy = 0;
     i32 busy_before = 0;
-    for (i32 other = 0; other < ranks; ++other) {
+    for (const i32 other : below(ranks)) {
       if (other == rank) {
         before = total;
         busy_before = busy;
@@ -69,7 +69,7 @@ class QueueWalk {
     const i32 streams = post.count * streams_an_agent(ranks, post.count);
     const auto first_of = [&](i32 rank) { return rank < ranks ? frame.peers[rank].first_stream : streams; };
     i32 rank = 0;
-    for (i32 stream = post.index; stream < streams; stream += post.count) {
+    for (const i32 stream : Indices(post.index, streams, post.count)) {
       while (first_of(rank + 1) <= stream) ++rank;
       const Cursor cursor{rank, static_cast<u32>(stream - first_of(rank)),
                           static_cast<u32>(first_of(rank + 1) - first_of(rank)),

@@ -111,14 +111,14 @@ class Legs {
   // Acquires every gate. If all are open, the slots are the whole agent's to read or write.
   [[nodiscard]] FERRY_HD bool open() const {
     bool closed = false;
-    for (i32 i = agent_.lane(); i < size_; i += Agent::kLanes) closed |= !is_open(frame_, legs_[i]);
+    for (const i32 i : by_lane(agent_, size_)) closed |= !is_open(frame_, legs_[i]);
     if (agent_.vote(closed) != 0) return false;
     agent_.sync();
     return true;
   }
 
   [[nodiscard]] FERRY_HD Stall stall() const {
-    for (i32 i = 0; i < size_; ++i) {
+    for (const i32 i : below(size_)) {
       if (!is_open(frame_, legs_[i])) return {awaited, legs_[i].rank};
     }
     return {awaited, legs_[0].rank};
@@ -127,7 +127,7 @@ class Legs {
   // Tells each receiver that its message is whole, and counts the bytes that crossed.
   FERRY_HD void deliver(i32 row_bytes, i32 scale_bytes, i32 note_bytes) const {
     agent_.mover().flush();
-    for (i32 i = agent_.lane(); i < size_; i += Agent::kLanes) {
+    for (const i32 i : by_lane(agent_, size_)) {
       const Leg& leg = legs_[i];
       store_release(*leg.signal, flag_value(frame_.sequence, leg.lap));
       Agent::Idler::wake(frame_.peers[leg.rank].window);
@@ -142,7 +142,7 @@ class Legs {
   // Hands the slots back to their senders.
   FERRY_HD void release() const {
     agent_.sync();
-    for (i32 i = agent_.lane(); i < size_; i += Agent::kLanes) credit(agent_, frame_, legs_[i]);
+    for (const i32 i : by_lane(agent_, size_)) credit(agent_, frame_, legs_[i]);
     agent_.sync();
   }
 
@@ -176,7 +176,7 @@ class Legs {
 // order, from `first`: `put(k, value, place)`. Returns the next place.
 template <class Agent, class Read, class Keep, class Put>
 FERRY_HD i32 pack(Agent& agent, i32 count, i32 first, Read read, Keep keep, Put put) {
-  for (i32 base = 0; base < count; base += Agent::kLanes) {
+  for (const i32 base : Indices(0, count, Agent::kLanes)) {
     const i32 k = base + agent.lane();
     const auto value = read(k < count ? k : 0);
     const bool kept = k < count && keep(value);

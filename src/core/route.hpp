@@ -93,7 +93,7 @@ struct PickReader {
     if (!is_expert(expert)) return pick;
     const Home home = seating.home(static_cast<i32>(expert));
     bool again = false;
-    for (i32 later = k + 1; later < picks; ++later) {
+    for (const i32 later : Indices(k + 1, picks, 1)) {
       const i64 other = id(token, later);
       again |= is_expert(other) && seating.holds(home.rank, static_cast<i32>(other));
     }

@@ -8,6 +8,7 @@ namespace ferry::core {
 // The picks of one expert by the ranks below `end`.
 FERRY_HD i32 picks_below(const Frame& frame, i32 seat, i32 end) {
   i32 picks = 0;
+  FERRY_UNROLL(4)
   for (i32 rank = 0; rank < end; ++rank) picks += frame.counts(rank).picks_of(seat);
   return picks;
 }
@@ -15,6 +16,7 @@ FERRY_HD i32 picks_below(const Frame& frame, i32 seat, i32 end) {
 // The tokens that `receiver` gets from the ranks below `end`.
 FERRY_HD i32 tokens_below(const Frame& frame, i32 receiver, i32 end) {
   i32 tokens = 0;
+  FERRY_UNROLL(4)
   for (i32 rank = 0; rank < end; ++rank) tokens += frame.counts(rank).tokens_to(receiver);
   return tokens;
 }
@@ -26,13 +28,13 @@ FERRY_HD void add_up_counts(Crew& crew, const DispatchCall& call, const Frame& f
   const i32 me = frame.lane.rank;
   const i32 ranks = frame.lane.ranks;
   const i32 first = call.reader.seating.first_seat(me);
-  for (i32 seat = crew.thread(); seat <= shape.experts; seat += crew.threads()) {
+  for (const i32 seat : by_thread(crew, shape.experts + 1)) {
     const i32 total = seat < shape.experts ? picks_below(frame, seat, ranks) : 0;
     frame.starts[seat] = shape.layout == Layout::slabs ? total : round_up(total, shape.alignment);
     if (seat >= first && seat < first + call.local_experts) frame.totals[seat - first] = total;
   }
   // The crew's last threads, so that these loads overlap the ones above.
-  for (i32 rank = crew.threads() - 1 - crew.thread(); rank < ranks; rank += crew.threads()) {
+  for (const i32 rank : Indices(crew.threads() - 1 - crew.thread(), ranks, crew.threads())) {
     frame.peers[rank].ledger = {.tokens_from = frame.counts(rank).tokens_to(me),
                                 .picks_from = frame.counts(rank).picks_to(me),
                                 .first_here = tokens_below(frame, me, rank),
@@ -71,7 +73,7 @@ FERRY_HD Need rows_needed(const DispatchCall& call, const Frame& frame, i32 rank
   const i32 end = call.reader.seating.first_seat(rank + 1);
   if (layout == Layout::expanded) return {frame.starts[end] - frame.starts[first], -1};
   Need need{0, 0};
-  for (i32 seat = first; seat < end; ++seat) {
+  for (const i32 seat : Indices(first, end, 1)) {
     const i32 rows = frame.starts[seat + 1] - frame.starts[seat];
     if (rows > need.rows) need = {rows, seat - first};
   }
@@ -82,7 +84,7 @@ FERRY_HD Need rows_needed(const DispatchCall& call, const Frame& frame, i32 rank
 FERRY_HD i32 busiest_rank(const Frame& frame) {
   i32 busiest = 0;
   i32 most = 0;
-  for (i32 rank = 0; rank < frame.lane.ranks; ++rank) {
+  for (const i32 rank : below(frame.lane.ranks)) {
     const i32 tokens = frame.header(rank).tokens;
     if (tokens > most) {
       busiest = rank;

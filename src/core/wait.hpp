@@ -77,8 +77,8 @@ FERRY_HD bool await_ranks(Crew& crew, const Frame& frame, Milestone milestone, u
                           Expected expected) {
   const Lane& lane = frame.lane;
   bool ok = true;
-  for (i32 rank = crew.thread(); ok && rank < lane.ranks; rank += crew.threads()) {
-    if (!expected(rank)) continue;
+  for (const i32 rank : by_thread(crew, lane.ranks)) {
+    if (!ok || !expected(rank)) continue;
     u64& flag = lane.layout.milestone(lane.window, milestone, rank);
     ok = await<typename Crew::Idler>(frame, {awaited, rank}, [&] { return load_acquire(flag) >= sequence; });
   }

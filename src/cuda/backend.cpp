@@ -16,9 +16,18 @@ namespace {
 
 using backend::Region;
 
-Kernel kernel_for(const core::DispatchCall& /*call*/) { return dispatch_kernel(); }
-Kernel kernel_for(const core::CombineCall& /*call*/) { return combine_kernel(); }
-Kernel kernel_for(const core::RefusalCall& /*call*/) { return refusal_kernel(); }
+// Whether bulk copies can take all of these rows. Rings, outputs and rows on offer are aligned if the row size is.
+template <class... Arrays>
+bool aligned(const core::Call& call, const Arrays&... arrays) {
+  const i64 bits = (call.header.shape.row_bytes | ... | (reinterpret_cast<std::intptr_t>(arrays.data) | arrays.row_stride));
+  return bits % core::kRowAlignment == 0;
+}
+
+Kernel kernel_for(const core::DispatchCall& call, bool bulk) { return dispatch_kernel(bulk && aligned(call, call.rows)); }
+Kernel kernel_for(const core::CombineCall& call, bool bulk) {
+  return combine_kernel(bulk && aligned(call, call.rows, call.out, call.biases[0], call.biases[1]));
+}
+Kernel kernel_for(const core::RefusalCall& /*call*/, bool /*bulk*/) { return refusal_kernel(); }
 
 void refuse_capture(cudaStream_t stream) {
   cudaStreamCaptureStatus status{};
@@ -46,8 +55,8 @@ class CudaBackend final : public backend::Backend {
     refuse_capture(static_cast<cudaStream_t>(options.stream));
     check(cudaGetDeviceProperties(&properties_, ordinal_), "query the GPU");
     if (properties_.major < 8) throw SystemError(fmt::format("{} is older than sm_80", properties_.name));
-    bulk_ = properties_.major >= 9 && !options.force_vector_copies;
     load_kernels();
+    bulk_ = has_bulk_copies() && !options.force_vector_copies;
     cudaStream_t stream = nullptr;
     check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
     own_stream_.reset(stream);
@@ -137,10 +146,17 @@ class CudaBackend final : public backend::Backend {
   // Loaded lazily, a kernel would wait for the running ones, which may be waiting for it.
   void load_kernels() {
     shared_bytes_ = static_cast<i32>(properties_.sharedMemPerBlockOptin) - kStaticSharedBytes;
-    for (const Kernel kernel : {dispatch_kernel(), combine_kernel(), refusal_kernel()}) {
+    for (const Kernel kernel : {dispatch_kernel(true), dispatch_kernel(false), combine_kernel(true), combine_kernel(false), refusal_kernel()}) {
       check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes_),
             "load Ferry's kernels");
     }
+  }
+
+  // It is the code that counts: a new GPU may be running what was compiled for an old one.
+  static bool has_bulk_copies() {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, dispatch_kernel(true).function), "load Ferry's kernels");
+    return attributes.ptxVersion >= 90;
   }
 
   [[nodiscard]] double memory_bandwidth() const {
@@ -154,8 +170,8 @@ class CudaBackend final : public backend::Backend {
   void launch_kernel(const Call& call, backend::Target target) {
     const OnDevice guard(ordinal_);
     auto* const stream = static_cast<cudaStream_t>(target.stream);
-    const Kernel kernel = kernel_for(call);
-    Geometry geometry = geometry_of(call, {target.sms, shared_bytes_, bulk_});
+    const Kernel kernel = kernel_for(call, bulk_);
+    Geometry geometry = geometry_of(call, {target.sms, shared_bytes_});
     std::array<void*, 2> arguments{const_cast<Call*>(&call), &geometry};
     const Place place = Place::of(stream);
     LaneOrder& order = lanes_[call.lane.index];

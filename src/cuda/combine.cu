@@ -4,12 +4,15 @@
 
 namespace ferry::gpu {
 
+template <bool kBulk>
 __global__ void __launch_bounds__(kCombineThreads, 1)
     combine(const __grid_constant__ core::CombineCall call, const __grid_constant__ Geometry geometry) {
-  Crew<kCombineThreads> crew(geometry);
+  Crew<kCombineThreads, kBulk> crew(geometry);
   core::run(crew, call);
 }
 
-Kernel combine_kernel() { return {reinterpret_cast<const void*>(&combine), kCombineThreads}; }
+Kernel combine_kernel(bool bulk) {
+  return {reinterpret_cast<const void*>(bulk ? &combine<true> : &combine<false>), kCombineThreads};
+}
 
 }  // namespace ferry::gpu

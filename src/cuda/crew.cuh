@@ -19,25 +19,26 @@ class Idler {
   __device__ static u64 now_ns() { return ::cuda::ptx::get_sreg_globaltimer(); }
 };
 
+template <bool kBulk>
 class Agent {
  public:
   using Idler = gpu::Idler;
   static constexpr i32 kLanes = kWarp;
 
-  __device__ Agent(Team team, i32 picks, bool bulk) : desk_(team.desk(), picks, team.streams()), mover_(team, bulk) {}
+  __device__ Agent(Team team, i32 picks) : desk_(team.desk(), picks, team.streams()), mover_(team) {}
 
   __device__ static i32 lane() { return lane_id(); }
   __device__ static void sync() { __syncwarp(); }
   __device__ static u32 vote(bool yes) { return __ballot_sync(kAllLanes, yes); }
   [[nodiscard]] __device__ const core::Desk& desk() const { return desk_; }
-  __device__ Mover& mover() { return mover_; }
+  __device__ Mover<kBulk>& mover() { return mover_; }
 
  private:
   core::Desk desk_;
-  Mover mover_;
+  Mover<kBulk> mover_;
 };
 
-template <i32 kThreads>
+template <i32 kThreads, bool kBulk>
 class Crew {
  public:
   using Idler = gpu::Idler;
@@ -74,8 +75,8 @@ class Crew {
   __device__ static void fill(byte* bytes, byte value, i64 count) {
     const u32 word = static_cast<u32>(value) * 0x0101'0101U;
     const i64 vectors = misalignment(bytes) == 0 ? count / 16 : 0;
-    for (i64 i = thread(); i < vectors; i += kThreads) reinterpret_cast<uint4*>(bytes)[i] = {word, word, word, word};
-    for (i64 i = vectors * 16 + thread(); i < count; i += kThreads) bytes[i] = value;
+    for (const i64 i : core::Indices<i64>(thread(), vectors, kThreads)) reinterpret_cast<uint4*>(bytes)[i] = {word, word, word, word};
+    for (const i64 i : core::Indices<i64>(vectors * 16 + thread(), count, kThreads)) bytes[i] = value;
   }
 
   __device__ __forceinline__ core::Planned plan(const core::DispatchCall& call, const core::Frame& frame) {
@@ -96,9 +97,9 @@ class Crew {
     ptx::fence_shared_proxy();  // the workspace has had other uses
     sync();
     if (warp < sender_warps) {
-      join<Sender<Agent>>(call, frame, senders, warp, workspace(), 1);
+      join<Sender<Agent<kBulk>>>(call, frame, senders, warp, workspace(), 1);
     } else if (duty != core::Duty::send && warp - sender_warps < receivers.count * receivers.warps) {
-      join<Receiver<Agent>>(call, frame, receivers, warp - sender_warps, workspace() + senders.count * senders.bytes,
+      join<Receiver<Agent<kBulk>>>(call, frame, receivers, warp - sender_warps, workspace() + senders.count * senders.bytes,
                             senders.warps > 1 ? 1 + senders.count : 1);
     }
     sync();
@@ -116,7 +117,7 @@ class Crew {
     const Team team(memory + index * teams.bytes, teams, first_barrier + index);
     if (const i32 helper = warp - index * teams.warps; kSums && helper > 0) return team.help(helper * kWarp + lane_id());
 
-    Agent agent(team, call.header.shape.picks, geometry_.bulk);
+    Agent<kBulk> agent(team, call.header.shape.picks);
     // Neighboring posts lie on different SMs, so that a small batch spreads over all of them.
     Role role(agent, call, frame, {index * blocks() + block(), teams.count * blocks()});
     core::play(agent, frame, role);

@@ -4,12 +4,15 @@
 
 namespace ferry::gpu {
 
+template <bool kBulk>
 __global__ void __launch_bounds__(kDispatchThreads, 1)
     dispatch(const __grid_constant__ core::DispatchCall call, const __grid_constant__ Geometry geometry) {
-  Crew<kDispatchThreads> crew(geometry);
+  Crew<kDispatchThreads, kBulk> crew(geometry);
   core::run(crew, call);
 }
 
-Kernel dispatch_kernel() { return {reinterpret_cast<const void*>(&dispatch), kDispatchThreads}; }
+Kernel dispatch_kernel(bool bulk) {
+  return {reinterpret_cast<const void*>(bulk ? &dispatch<true> : &dispatch<false>), kDispatchThreads};
+}
 
 }  // namespace ferry::gpu

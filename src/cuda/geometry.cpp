@@ -46,7 +46,7 @@ Teams form_teams(const core::Call& call, i32 blocks, const Wish& wish) {
 
 template <class Call>
 Geometry base_of(const Call& call, Resources resources) {
-  return {.table_bytes = core::table_bytes(call), .shared_bytes = resources.shared_bytes, .bulk = resources.bulk, .shifts = {}};
+  return {.table_bytes = core::table_bytes(call), .shared_bytes = resources.shared_bytes, .shifts = {}};
 }
 
 Shift& shift_of(Geometry& geometry, Duty duty) { return geometry.shifts[static_cast<int>(duty)]; }

@@ -32,7 +32,6 @@ struct Shift {
 struct Geometry {
   i32 table_bytes = 0;
   i32 shared_bytes = 0;
-  bool bulk = false;
   // The planning warps keep their counters where the teams will later work.
   i32 plan_blocks = 1;
   i32 plan_warps = 1;
@@ -42,7 +41,6 @@ struct Geometry {
 struct Resources {
   i32 blocks;
   i32 shared_bytes;  // of one block
-  bool bulk;
 };
 
 Geometry geometry_of(const core::DispatchCall& call, Resources resources);

@@ -10,8 +10,8 @@ struct Kernel {
   i32 threads;
 };
 
-Kernel dispatch_kernel();
-Kernel combine_kernel();
+Kernel dispatch_kernel(bool bulk);
+Kernel combine_kernel(bool bulk);
 Kernel refusal_kernel();
 
 }  // namespace ferry::gpu

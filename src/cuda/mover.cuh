@@ -1,6 +1,4 @@
 // Moves one piece of a row at a time through a team's shared memory. See core/frame.hpp for what each call promises.
-//
-// Each transfer is a bulk copy if it can be, and goes through the warp's lanes if not, so the two mix freely.
 #pragma once
 
 #include "cuda/geometry.hpp"
@@ -61,36 +59,41 @@ class Team {
   i32 barrier_;
 };
 
+// `kBulk`: every row of the call lies at a multiple of 16 bytes, and the GPU has bulk copies.
+template <bool kBulk>
 class Mover {
  public:
-  __device__ Mover(Team team, bool bulk) : team_(team), bulk_(ptx::kHasBulk && bulk) {
-    if (lane_id() == 0) ptx::init_barrier(team_.loads());
-    ptx::fence_shared_proxy();
-    __syncwarp();
+  __device__ explicit Mover(Team team) : team_(team) {
+    if (kBulk && lane_id() == 0) ptx::init_barrier(team_.loads());
+    fence_buffer();
   }
 
   // Nothing may be in flight when the memory goes to another use, or the kernel ends.
   __device__ void retire() {
     await();
     flush();
-    if (lane_id() == 0) ptx::retire_barrier(team_.loads());
+    if (kBulk && lane_id() == 0) ptx::retire_barrier(team_.loads());
   }
 
   [[nodiscard]] __device__ byte* note() const { return team_.note(); }
   [[nodiscard]] __device__ const byte* fetched_note() const { return team_.note(); }
 
   __device__ static void recycle() {
-    ptx::wait_for_store_reads();
-    ptx::fence_shared_proxy();
-    __syncwarp();
+    if (kBulk) ptx::wait_for_store_reads();
+    fence_buffer();
   }
 
-  __device__ __forceinline__ void fetch(const byte* row, i32 bytes, core::Reuse reuse) { load(team_.buffer(), row, bytes, reuse); }
-  __device__ __forceinline__ void fetch_note(const byte* note, i32 bytes) { load(team_.note(), note, bytes, core::Reuse::soon); }
+  __device__ void fetch(const byte* row, i32 bytes, core::Reuse reuse) {
+    load(1, bytes, [&](i32) { return Transfer{team_.buffer(), row, reuse}; });
+  }
 
-  __device__ __forceinline__ void await() {
+  __device__ void fetch_note(const byte* note, i32 bytes) {
+    load(1, bytes, [&](i32) { return Transfer{team_.note(), note, core::Reuse::soon}; });
+  }
+
+  __device__ void await() {
     __syncwarp();
-    if (loading_ == 0) return;
+    if (!kBulk || loading_ == 0) return;
     // A load may report its bytes before they are expected: the phase cannot end without this arrival.
     if (lane_id() == 0) ptx::arrive_expecting(team_.loads(), loading_);
     ptx::wait_for_phase(team_.loads(), phase_);
@@ -105,43 +108,36 @@ class Mover {
       const i32 room = (team_.buffer_bytes() - done) / (max(count, 1) * kBufferAlignment) * kBufferAlignment;
       const i32 size = min(room, bytes - done);
       const i32 stride = round_up(size, kBufferAlignment);
-      load_terms(terms, count, done, size, stride);
+      load(count, size, [&](i32 i) {
+        return Transfer{team_.buffer() + done + i * stride, terms[i].row + done, terms[i].reuse};
+      });
       await();
       team_.lead_sum({done, stride, static_cast<i32>(terms - team_.terms()), count, type});
       done += size;
     }
   }
 
-  __device__ __forceinline__ void store(byte* row, i32 bytes) {
-    publish_buffer();
-    if (!takes(misalignment(row), bytes)) return vector_store(row, team_.buffer(), bytes);
-    if (lane_id() == 0 && bytes > 0) ptx::bulk_store(row, team_.buffer(), bytes, ptx::cache_policy(core::Reuse::none));
-    ptx::commit_stores();
+  __device__ void store(byte* row, i32 bytes) {
+    fence_buffer();
+    for_each(1, [&](i32) { write({team_.buffer(), row, core::Reuse::none}, bytes); });
+    if (kBulk) ptx::commit_stores();
   }
 
-  __device__ __forceinline__ void store(const core::Leg* legs, i32 count, i32 bytes, i32 note_bytes) {
-    publish_buffer();
-    u32 skew = 0;
-    for (i32 i = lane_id(); i < count; i += kWarp) skew |= misalignment(legs[i].row);
-    if (!takes(__ballot_sync(kAllLanes, skew != 0), bytes)) {
-      for (i32 i = 0; i < count; ++i) {
-        if (legs[i].row != nullptr) vector_store(legs[i].row, team_.buffer(), bytes);
-        if (note_bytes > 0) vector_store(legs[i].note, team_.note(), note_bytes);
-      }
-      return;
-    }
-    for (i32 i = lane_id(); i < count; i += kWarp) {
-      const core::Leg& leg = legs[i];
-      if (leg.row != nullptr && bytes > 0) ptx::bulk_store(leg.row, team_.buffer(), bytes, ptx::cache_policy(leg.reuse));
-      if (note_bytes > 0) ptx::bulk_store(leg.note, team_.note(), note_bytes, ptx::cache_policy(core::Reuse::soon));
-    }
-    ptx::commit_stores();
+  __device__ void store(const core::Leg* legs, i32 count, i32 bytes, i32 note_bytes) {
+    fence_buffer();
+    for_each(count, [&](i32 i) {
+      if (legs[i].row != nullptr) write({team_.buffer(), legs[i].row, legs[i].reuse}, bytes);
+      write({team_.note(), legs[i].note, core::Reuse::soon}, note_bytes);
+    });
+    if (kBulk) ptx::commit_stores();
   }
 
   // Bulk stores complete in the async proxy: drain them before the flag, or the peer reads stale rows.
   __device__ static void flush() {
-    ptx::wait_for_stores();
-    ptx::fence_global_proxy();
+    if (kBulk) {
+      ptx::wait_for_stores();
+      ptx::fence_global_proxy();
+    }
     __syncwarp();
   }
 
@@ -150,37 +146,44 @@ class Mover {
   __device__ static void credit(u64& flag, u64 value) { core::store_relaxed(flag, value); }
 
  private:
-  [[nodiscard]] __device__ bool takes(u32 skew, i32 bytes) const { return bulk_ && skew == 0 && bytes % 16 == 0; }
+  struct Transfer {
+    byte* shared;
+    const byte* global;
+    core::Reuse reuse;
+  };
 
-  __device__ static void publish_buffer() {
-    ptx::fence_shared_proxy();
+  // A lane issues a whole bulk copy, and the warp shares each vector copy.
+  template <class Issue>
+  __device__ __forceinline__ static void for_each(i32 count, Issue issue) {
+    for (const i32 i : kBulk ? core::Indices(lane_id(), count, kWarp) : core::below(count)) issue(i);
+  }
+
+  // Orders the lanes' accesses to shared memory before the copies that follow.
+  __device__ static void fence_buffer() {
+    if (kBulk) ptx::fence_shared_proxy();
     __syncwarp();
   }
 
-  __device__ __forceinline__ void load(byte* shared, const byte* global, i32 bytes, core::Reuse reuse) {
-    if (!takes(misalignment(global), bytes)) return vector_load(shared, global, bytes);
-    ptx::fence_global_proxy();  // the flag that vouches for these bytes was acquired in the generic proxy
-    if (lane_id() == 0 && bytes > 0) ptx::bulk_load(shared, global, bytes, team_.loads(), ptx::cache_policy(reuse));
-    loading_ += bytes;
+  template <class TransferOf>
+  __device__ __forceinline__ void load(i32 count, i32 bytes, TransferOf transfer_of) {
+    if (bytes == 0) return;
+    if (kBulk) ptx::fence_global_proxy();  // the flag that vouches for these bytes was acquired in the generic proxy
+    for_each(count, [&](i32 i) {
+      const Transfer transfer = transfer_of(i);
+      if (!kBulk) return vector_load(transfer.shared, transfer.global, bytes);
+      ptx::bulk_load(transfer.shared, transfer.global, bytes, team_.loads(), ptx::cache_policy(transfer.reuse));
+    });
+    loading_ += count * bytes;
   }
 
-  __device__ __forceinline__ void load_terms(const core::Term* terms, i32 count, i32 offset, i32 size, i32 stride) {
-    byte* const first = team_.buffer() + offset;
-    u32 skew = 0;
-    for (i32 i = lane_id(); i < count; i += kWarp) skew |= misalignment(terms[i].row);
-    if (!takes(__ballot_sync(kAllLanes, skew != 0), size)) {
-      for (i32 i = 0; i < count; ++i) vector_load(first + i * stride, terms[i].row + offset, size);
-      return;
-    }
-    ptx::fence_global_proxy();
-    for (i32 i = lane_id(); i < count; i += kWarp) {
-      ptx::bulk_load(first + i * stride, terms[i].row + offset, size, team_.loads(), ptx::cache_policy(terms[i].reuse));
-    }
-    loading_ += count * size;
+  __device__ __forceinline__ static void write(Transfer transfer, i32 bytes) {
+    if (bytes == 0) return;
+    auto* const global = const_cast<byte*>(transfer.global);
+    if (!kBulk) return vector_store(global, transfer.shared, bytes);
+    ptx::bulk_store(global, transfer.shared, bytes, ptx::cache_policy(transfer.reuse));
   }
 
   Team team_;
-  bool bulk_;
   u32 phase_ = 0;
   u32 loading_ = 0;  // bytes of bulk loads since the last `await`
 };

@@ -25,7 +25,7 @@ class Planner {
 
   __device__ __forceinline__ core::Planned run(const core::Frame& frame) {
     if (crew_.block() >= blocks_) return {true, blocks_, core::kNoBadPick};
-    for (i32 i = crew_.thread(); i < warps_ * keys_; i += crew_.threads()) counters_[i] = 0;
+    for (const i32 i : core::by_thread(crew_, warps_ * keys_)) counters_[i] = 0;
     if (crew_.thread() == 0) bad_pick() = core::kNoBadPick;
     crew_.sync();
     number_stretch();
@@ -78,7 +78,7 @@ class Planner {
 
   // Turns each warp's counts into those of the warps before it.
   __device__ __forceinline__ void scan_warps(i32* totals) {
-    for (i32 key = crew_.thread(); key < keys_; key += crew_.threads()) {
+    for (const i32 key : core::by_thread(crew_, keys_)) {
       i32 total = 0;
       for (i32 warp = 0; warp < warps_; ++warp) total += cuda::std::exchange(counters_[warp * keys_ + key], total);
       totals[key] = total;
@@ -94,7 +94,7 @@ class Planner {
     if (!core::await_blocks(crew_, frame, counted, blocks_)) return false;
 
     const bool leader = crew_.block() == 0;
-    for (i32 key = crew_.thread(); key < keys_; key += crew_.threads()) {
+    for (const i32 key : core::by_thread(crew_, keys_)) {
       i32 total = 0;
       for (i32 block = 0; block < (leader ? blocks_ : crew_.block()); ++block) total += totals_of(block)[key];
       if (leader) call_.ledger.sent().words[key] = total;

@@ -8,10 +8,8 @@
 namespace ferry::gpu::ptx {
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-inline constexpr bool kHasBulk = true;
 #define FERRY_SM90(...) __VA_ARGS__
 #else
-inline constexpr bool kHasBulk = false;
 #define FERRY_SM90(...)
 #endif
 

@@ -6,7 +6,7 @@ namespace ferry::gpu {
 
 __global__ void __launch_bounds__(kWarp, 1)
     refusal(const __grid_constant__ core::RefusalCall call, const __grid_constant__ Geometry geometry) {
-  Crew<kWarp> crew(geometry);
+  Crew<kWarp, false> crew(geometry);
   core::run(crew, call);
 }
 

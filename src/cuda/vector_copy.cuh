@@ -46,7 +46,7 @@ __device__ __forceinline__ void move_vectors(uint4* global, byte* shared, i32 co
   }
 }
 
-// Not inlined: the bulk path should not pay for this one's registers.
+// Not inlined: a kernel has a dozen calls of it.
 template <bool kToShared>
 __device__ __noinline__ void vector_copy(byte* global, byte* shared, i32 bytes) {
   __builtin_assume(__isGlobal(global));

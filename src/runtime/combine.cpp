@@ -48,11 +48,10 @@ void choose_delivery(core::CombineCall& call, const Turn& turn, const Route& rou
   if (delivery == Delivery::direct && !call.pullable) {
     throw Objection("asked for direct delivery of rows that it must sum or weight first");
   }
-  const i64 bytes = route.rows == 0 ? 0 : (route.rows - 1) * call.rows.row_stride + shape.row_bytes;
-  const i64 offset = call.pullable ? turn.offer(call.rows.data, bytes) : core::Offer::kStaged;
+  if (call.pullable) call.offer = turn.offer(call.rows, route.rows, shape.row_bytes);
   const i64 messages = route.max_tokens * (shape.each_row ? route.picks : 1);
-  call.header.ahead = turn.sends_ahead(call.format, messages, offset != core::Offer::kStaged);
-  call.offer = {.pool_offset = call.header.ahead ? core::Offer::kStaged : offset, .row_stride = call.rows.row_stride};
+  call.header.ahead = turn.sends_ahead(call.format, messages, call.offer.pool_offset != core::Offer::kStaged);
+  if (call.header.ahead) call.offer = {};
 }
 
 }  // namespace

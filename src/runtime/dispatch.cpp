@@ -226,9 +226,8 @@ class Dispatcher {
     call_.out_rows = strided(received_.rows);
     call_.out_experts = strided(received_.experts);
     call_.out_weights = strided(received_.weights);
-    call_.offer = {.pool_offset = turn_.offer(received_.rows.data, rows * call_.out_rows.row_stride),
-                   .row_stride = call_.out_rows.row_stride,
-                   .slab_rows = static_cast<i32>(route_.slab_rows)};
+    call_.offer = turn_.offer({call_.out_rows.data, call_.out_rows.row_stride}, rows, call_.header.shape.row_bytes);
+    call_.offer.slab_rows = static_cast<i32>(route_.slab_rows);
   }
 
   void make_scales(Type type, i64 columns) {
@@ -256,7 +255,7 @@ class Dispatcher {
     array.data = array.storage.get();
     if (outputs_.allocator) {
       input(backend_, ConstView{array.data, Type::byte, 1}, {"the allocator's memory"});
-      if (reinterpret_cast<std::uintptr_t>(array.data) % 16 != 0) {
+      if (reinterpret_cast<std::uintptr_t>(array.data) % core::kRowAlignment != 0) {
         throw Objection("passed an allocator that returned {}, which is not aligned to 16 bytes", array.data);
       }
     }

@@ -43,13 +43,18 @@ bool Turn::sends_ahead(const core::Format& format, i64 messages, bool in_place) 
          bytes <= (in_place ? kCheaperThanWaiting : engine_.layout().streaming_bytes());
 }
 
-i64 Turn::offer(const void* data, i64 bytes) const {
-  if (launch_.delivery == Delivery::staged || mode_ == Mode::split) return core::Offer::kStaged;
-  const i64 offset = engine_.pool().offset_of(data, bytes);
-  if (launch_.delivery == Delivery::direct && offset == core::Offer::kStaged && bytes > 0) {
-    throw Objection("asked for direct delivery of {} bytes of rows that are not in the pool; see pool_bytes", bytes);
+core::Offer Turn::offer(core::Input rows, i64 count, i64 row_bytes) const {
+  core::Offer offer{.row_stride = rows.row_stride};
+  if (launch_.delivery == Delivery::staged || mode_ == Mode::split || count == 0) return offer;
+  const i64 offset = engine_.pool().offset_of(rows.data, (count - 1) * rows.row_stride + row_bytes);
+  const bool aligned = row_bytes % core::kRowAlignment != 0 || (offset | rows.row_stride) % core::kRowAlignment == 0;
+  if (offset != core::Offer::kStaged && aligned) {
+    offer.pool_offset = offset;
+  } else if (launch_.delivery == Delivery::direct) {
+    throw Objection("asked for direct delivery of {} rows that are not {}", count,
+                    offset == core::Offer::kStaged ? "in the pool; see pool_bytes" : "aligned to 16 bytes");
   }
-  return offset;
+  return offer;
 }
 
 void Turn::refuse(const std::exception& error) {

@@ -32,8 +32,8 @@ class Turn {
   // pass. Throws if it is split and cannot.
   [[nodiscard]] bool sends_ahead(const core::Format& format, i64 messages, bool in_place) const;
 
-  // Where peers find `bytes` at `data` in this rank's pool, if the launch lets them and they can.
-  [[nodiscard]] i64 offer(const void* data, i64 bytes) const;
+  // Where peers find these rows in this rank's pool, if the launch lets them and they can.
+  [[nodiscard]] core::Offer offer(core::Input rows, i64 count, i64 row_bytes) const;
 
   template <class Call>
   void run(Call& call, core::Steps steps) {
