@@ -43,6 +43,13 @@ class CudaMachine final : public Machine {
   }
   [[nodiscard]] Stream stream() const override { return stream_; }
 
+  [[nodiscard]] std::size_t memory_in_use() const override {
+    std::size_t free = 0;
+    std::size_t total = 0;
+    check(cudaMemGetInfo(&free, &total));
+    return total - free;
+  }
+
   std::shared_ptr<void> allocate(std::size_t bytes) override {
     void* memory = nullptr;
     if (auto spare = spare_.extract(bytes)) {

@@ -19,6 +19,16 @@ class CpuMachine final : public Machine {
   [[nodiscard]] GroupOptions options() const override { return {}; }
   [[nodiscard]] Stream stream() const override { return nullptr; }
 
+  [[nodiscard]] std::size_t memory_in_use() const override {
+    std::ifstream maps("/proc/self/maps");
+    std::size_t bytes = 0;
+    for (std::string line; std::getline(maps, line);) {
+      if (line.find("memfd:") == std::string::npos) continue;
+      bytes += std::stoull(line.substr(line.find('-') + 1), nullptr, 16) - std::stoull(line, nullptr, 16);
+    }
+    return bytes;
+  }
+
   std::shared_ptr<void> allocate(std::size_t bytes) override {
     static constexpr std::align_val_t kLine{64};
     return {::operator new(bytes, kLine), [](void* memory) { ::operator delete(memory, kLine); }};

@@ -29,6 +29,9 @@ class Machine {
   [[nodiscard]] virtual GroupOptions options() const = 0;
   [[nodiscard]] virtual Stream stream() const = 0;
 
+  // What is in use on the GPU by any process. On a CPU, the shared memory that this process has mapped.
+  [[nodiscard]] virtual std::size_t memory_in_use() const = 0;
+
   // Memory outside any pool, to be freed before the machine is.
   [[nodiscard]] virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
   // These wait for the stream first.

@@ -28,6 +28,7 @@ Trial::Trial(Scenario scenario, Group& group, Machine& machine)
   routing_.max_tokens = scenario_.max_tokens;
   routing_.max_rows = scenario_.max_rows;
   routing_.sync = scenario_.sync;
+  outputs_ = {.zero_padding = scenario_.zero_padding, .scale_order = scenario_.scale_order};
   prepare_sum();
 }
 
@@ -100,8 +101,6 @@ void Trial::prepare_sum() {
   sum_.round_once = scenario_.round_once;
   spoil_sum();
 }
-
-Outputs Trial::outputs() const { return {.zero_padding = scenario_.zero_padding, .scale_order = scenario_.scale_order}; }
 
 void Trial::check(const Received& received) const { check_dispatch(scenario_, model_, machine_, received); }
 

@@ -18,7 +18,7 @@ class Trial {
 
   [[nodiscard]] const Tokens& tokens() const { return tokens_; }
   [[nodiscard]] const Routing& routing() const { return routing_; }
-  [[nodiscard]] Outputs outputs() const;
+  [[nodiscard]] Outputs& outputs() { return outputs_; }
   // Throws `Mismatch` at the first wrong element.
   void check(const Received& received) const;
 
@@ -52,6 +52,7 @@ class Trial {
   std::vector<Array> results_;
   Tokens tokens_;
   Routing routing_;
+  Outputs outputs_;
   ExpertRows expert_rows_;
   Sum sum_;
 };

@@ -29,14 +29,20 @@ Kernel kernel_for(const core::CombineCall& call, bool bulk) {
 }
 Kernel kernel_for(const core::RefusalCall& /*call*/, bool /*bulk*/) { return refusal_kernel(); }
 
-void refuse_capture(cudaStream_t stream) {
+// A capture on a stream that the caller did not name shows only when the driver turns down an allocation.
+bool in_capture(cudaStream_t stream) {
   cudaStreamCaptureStatus status{};
-  const cudaError_t error = cudaStreamIsCapturing(stream, &status);
-  if (error == cudaErrorStreamCaptureImplicit || (error == cudaSuccess && status != cudaStreamCaptureStatusNone)) {
-    cudaGetLastError();
-    throw InvalidArgument("a group cannot be built during CUDA graph capture; build it first, and then capture its calls");
+  if (cudaStreamIsCapturing(stream, &status) == cudaErrorStreamCaptureImplicit || status != cudaStreamCaptureStatusNone) {
+    return true;
   }
-  check(error, "use the stream");
+  return cudaFree(nullptr) == cudaErrorStreamCaptureUnsupported;
+}
+
+void refuse_capture(cudaStream_t stream, int ordinal) {
+  const OnDevice guard(ordinal, OnDevice::Capture::strict);
+  if (!in_capture(stream)) return;
+  cudaGetLastError();
+  throw InvalidArgument("a group cannot be built during CUDA graph capture; build it first, and then capture its calls");
 }
 
 int checked_ordinal(int ordinal) {
@@ -51,8 +57,8 @@ int checked_ordinal(int ordinal) {
 class CudaBackend final : public backend::Backend {
  public:
   explicit CudaBackend(const GroupOptions& options) : ordinal_(checked_ordinal(options.cuda_device)) {
+    refuse_capture(static_cast<cudaStream_t>(options.stream), ordinal_);
     const OnDevice guard(ordinal_);
-    refuse_capture(static_cast<cudaStream_t>(options.stream));
     check(cudaGetDeviceProperties(&properties_, ordinal_), "query the GPU");
     if (properties_.major < 8) throw SystemError(fmt::format("{} is older than sm_80", properties_.name));
     load_kernels();

@@ -39,7 +39,8 @@ void Driver::check(CUresult result, std::string_view action) const {
 }
 
 // A failure here shows in the guarded call, which is checked.
-OnDevice::OnDevice(int ordinal) noexcept : ordinal_(ordinal) {
+OnDevice::OnDevice(int ordinal, Capture capture) noexcept
+    : ordinal_(ordinal), mode_(capture == Capture::relaxed ? cudaStreamCaptureModeRelaxed : cudaStreamCaptureModeThreadLocal) {
   // A thread with no context gets device 0 from the runtime, and restoring that would create a context there.
   CUcontext context = nullptr;
   static const auto current = [] {

@@ -29,7 +29,9 @@ struct Driver {
 // Makes a device current, and lets this thread manage memory while a stream is being captured. It undoes both.
 class OnDevice {
  public:
-  explicit OnDevice(int ordinal) noexcept;
+  enum class Capture : bool { strict, relaxed };
+
+  explicit OnDevice(int ordinal, Capture capture = Capture::relaxed) noexcept;
   OnDevice(const OnDevice&) = delete;
   OnDevice& operator=(const OnDevice&) = delete;
   ~OnDevice();
@@ -37,7 +39,7 @@ class OnDevice {
  private:
   int ordinal_;
   int previous_ = 0;
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+  cudaStreamCaptureMode mode_;
 };
 
 }  // namespace ferry::gpu

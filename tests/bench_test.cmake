@@ -1,0 +1,33 @@
+# Runs ferry-bench at small sizes, and checks what it reports: never how fast it was.
+function(bench)
+  execute_process(COMMAND ${BENCH} --json --calls 1 --runs 1 ${ARGN} OUTPUT_VARIABLE json COMMAND_ERROR_IS_FATAL ANY)
+  set(json "${json}" PARENT_SCOPE)
+endfunction()
+
+function(expect value)
+  string(JSON found GET "${json}" ${ARGN})
+  if(NOT found STREQUAL value)
+    message(FATAL_ERROR "${ARGN} is ${found}, not ${value}, in ${json}")
+  endif()
+endfunction()
+
+# Every token picks both experts, so 2 x 10 rows of 256 + 8 bytes cross, and as many of 512 bytes come back.
+bench(--device cpu --tokens 10 --hidden 256 --experts 2 --topk 2 --layout compact --spawn processes)
+expect(5280 results 0 link_bytes)
+expect(15840 results 0 least_bytes)
+expect(10240 results 1 link_bytes)
+if(MPI)
+  expect(mpi results 4 layout)
+  expect(5280 results 4 link_bytes)
+endif()
+
+bench(--preset deepseek-v3 --ranks 4 --tokens 8 --skew 2 --phase decode --layout slabs --alignment 8 --no-baseline)
+expect(7168 hidden)
+expect(slabs results 0 layout)
+bench(--preset gpt-oss-120b --ranks 3 --tokens 8 --split --round-once --dispatch bf16 --combine fp16)
+expect(2880 hidden)
+
+execute_process(COMMAND ${BENCH} --experts 4 --topk 5 RESULT_VARIABLE status ERROR_VARIABLE error)
+if(status EQUAL 0 OR NOT error MATCHES "--topk")
+  message(FATAL_ERROR "an impossible --topk gave status ${status}: ${error}")
+endif()

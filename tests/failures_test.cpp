@@ -1,0 +1,126 @@
+// A rank that does not come is named, and the device stays usable.
+#include <future>
+
+#include "tests/fixture.hpp"
+
+namespace ferry::test {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::AllOf;
+
+void expect_device_to_work(Rank& r) {
+  const Array array = r.machine->array(Type::byte, 1 << 20, 1);
+  r.machine->fill(array.data, std::byte{7}, array.rows);
+  EXPECT_EQ(r.machine->download<char>(array), std::vector<char>(array.rows, 7));
+}
+
+TEST_P(Suite, ARankThatNeverCalls) {
+  run(4, [](Rank& r) {
+    std::promise<int> heard;
+    r.options.timeout = 2s;
+    r.options.on_failure = [&](const Error& error) { heard.set_value(error.culprit()); };
+    Group group = r.group();
+    Trial trial(scattered({5, 5, 5, 5}, 16, 4), group, *r.machine);
+    r.barrier();
+    if (r.rank != 2) {
+      const auto dispatch = [&] { group.dispatch(trial.tokens(), trial.routing(), r.launch()); };
+      const std::string text = r.failure_of<Timeout>(group, 2, dispatch);
+      EXPECT_THAT(text, HasSubstr("dispatch 1 timed out: rank 2 did not make the call within 2 s"));
+      EXPECT_EQ(heard.get_future().get(), 2);
+      EXPECT_EQ(r.log(), text + "\n");
+      EXPECT_EQ(r.failure_of<Timeout>(group, 2, dispatch), text);
+    }
+    expect_device_to_work(r);
+    group.reset();
+    trial.round_trip(r.launch());
+  });
+}
+
+TEST_P(Suite, ARankThatSendsAndNeverReceives) {
+  run(2, [](Rank& r) {
+    r.options.timeout = 1s;
+    r.options.staging_bytes = kSmallestStaging;
+    Group group = r.group();
+    Scenario scenario = uniform({300, 0}, 2, {1});
+    scenario.hidden = 2048;
+    scenario.max_tokens = 300;
+    Trial trial(scenario, group, *r.machine);
+    Sent sent;
+    if (r.rank == 1) sent = group.send_dispatch(trial.tokens(), trial.routing(), r.launch());
+    r.barrier();
+    if (r.rank == 0) {
+      EXPECT_THAT(r.failure_of<Timeout>(group, 1, [&] { group.dispatch(trial.tokens(), trial.routing(), r.launch()); }),
+                  HasSubstr("rank 1 did not take the rows sent to it"));
+    }
+    expect_device_to_work(r);
+    group.reset();
+    if (r.rank == 1) {
+      EXPECT_THAT([&] { sent.pending.receive(); }, testing::ThrowsMessage<InvalidArgument>(HasSubstr("was reset")));
+    }
+    trial.round_trip(r.launch());
+  });
+}
+
+TEST_P(Suite, ACombineThatTimesOutLeavesNan) {
+  run(2, [](Rank& r) {
+    r.options.timeout = 1s;
+    Group group = r.group();
+    Trial trial(scattered({4, 4}, 8, 2), group, *r.machine);
+    r.barrier();
+    const Received received = trial.round_trip(r.launch());
+    if (r.rank == 0) {
+      const View out = trial.sum().out;
+      r.machine->fill(out.data, std::byte{}, out.rows * trial.scenario().sum_bytes());
+      r.failure_of<Timeout>(group, 1, [&] { group.combine(trial.expert_rows(), received.route, trial.sum(), r.launch()); });
+      EXPECT_EQ(r.machine->download<std::uint16_t>(out), std::vector<std::uint16_t>(out.rows * out.columns, 0xffff));
+    }
+    r.barrier();
+  });
+}
+
+TEST_P(GpuOnly, AProgramThatOnlyReplaysHearsOfATimeout) {
+  run(2, [](Rank& r) {
+    std::promise<std::string> heard;
+    r.options.timeout = 500ms;
+    r.options.on_failure = [&](const Error& error) { heard.set_value(error.what()); };
+    Group group = r.group();
+    Scenario scenario = scattered({4, 4}, 8, 2);
+    scenario.max_tokens = 4;
+    Trial trial(scenario, group, *r.machine);
+    Received received;
+    const auto graph = r.machine->capture([&] { received = group.dispatch(trial.tokens(), trial.routing(), r.launch()); });
+    r.barrier();
+    graph();
+    trial.check(received);
+    if (r.rank == 0) {
+      for (int replay = 0; replay < 50; ++replay) graph();
+      std::future<std::string> text = heard.get_future();
+      ASSERT_EQ(text.wait_for(20s), std::future_status::ready);
+      EXPECT_THAT(text.get(), HasSubstr("dispatch 2 timed out: rank 1"));
+      EXPECT_EQ(r.machine->download<int>(received.route.rank_ends), std::vector(2, 0));
+      expect_device_to_work(r);
+    }
+    r.barrier();
+  });
+}
+
+TEST_P(Suite, BadOptionsFailOnEveryRank) {
+  run(3, [](Rank& r) {
+    const GroupOptions good = r.options;
+    const auto expect = [&](const std::function<void(GroupOptions&)>& spoil, const char* text) {
+      r.options = good;
+      if (r.rank == 2) spoil(r.options);
+      EXPECT_THAT([&] { static_cast<void>(r.group()); },
+                  testing::ThrowsMessage<InvalidArgument>(AllOf(HasSubstr("rank 2"), HasSubstr(text))));
+    };
+    expect([](GroupOptions& options) { options.lanes = 0; }, "lanes is 0; it must be from 1 to 16");
+    expect([](GroupOptions& options) { options.lanes = 2; }, "has lanes 2, and rank 0 has 3");
+    expect([](GroupOptions& options) { options.staging_bytes = 5; }, "has staging_bytes 5");
+    expect([](GroupOptions& options) { options.timeout = 0s; }, "timeout");
+    expect([](GroupOptions& options) { options.sms = 1000; }, "SMs, not 1000");
+  });
+}
+
+}  // namespace
+}  // namespace ferry::test

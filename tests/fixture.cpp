@@ -1,0 +1,97 @@
+#include "tests/fixture.hpp"
+
+#include <cstdlib>
+
+namespace ferry::test {
+
+Rank::Rank(const Membership& place, Device device)
+    : rank(place.rank), membership(place), machine(harness::Machine::open(device, place.rank)), options(machine->options()) {
+  options.timeout = std::chrono::seconds(30);
+  options.log = [this](std::string_view line) {
+    const std::lock_guard lock(log_mutex_);
+    log_.append(line).push_back('\n');
+  };
+}
+
+std::string Rank::log() const {
+  const std::lock_guard lock(log_mutex_);
+  return log_;
+}
+
+void Rank::check_both_ways(Group& group, const Scenario& scenario) const {
+  Trial trial(scenario, group, *machine);
+  trial.round_trip(launch(Delivery::staged));
+
+  const Received received = group.dispatch(trial.tokens(), trial.routing(), launch(Delivery::direct), trial.outputs());
+  trial.check(received);
+  trial.run_experts(received.route, true);
+  const bool pulled = scenario.layout == Layout::compact && scenario.weighting == Weighting::none;
+  group.combine(trial.expert_rows(), received.route, trial.sum(), launch(pulled ? Delivery::direct : Delivery::automatic));
+  trial.check_sum();
+  group.check();
+}
+
+void Rank::check_every_layout(Group& group, Scenario scenario) const {
+  for (const Layout layout : kLayouts) {
+    scenario.layout = layout;
+    check_both_ways(group, scenario);
+  }
+}
+
+void Suite::SetUp() {
+  if (GetParam().device == Device::cpu || harness::count_gpus() > 0) return;
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): ranks run in children, so this process has one thread
+  if (std::getenv("FERRY_REQUIRE_GPU") != nullptr) FAIL() << "there is no GPU, or this build has no CUDA";
+  GTEST_SKIP() << "no GPU";
+}
+
+void Suite::run(int ranks, const std::function<void(Rank&)>& body) {
+  EXPECT_TRUE(harness::launch(ranks, GetParam().ranks, [&](const Membership& membership) {
+    Rank rank(membership, GetParam().device);
+    body(rank);
+    return !HasFailure();
+  }));
+}
+
+Scenario scattered(const std::vector<int>& tokens, int experts, int picks, std::int64_t seed, double none) {
+  Scenario scenario{.experts = experts, .picks = picks, .seed = seed};
+  for (const int count : tokens) {
+    const std::int64_t rank = std::ssize(scenario.ids);
+    Ids& ids = scenario.ids.emplace_back();
+    for (std::int64_t i = 0; i < std::int64_t{count} * picks; ++i) {
+      const std::uint64_t noise = harness::hash({seed, rank, i});
+      ids.push_back(harness::unit(noise) < none ? -1 : static_cast<std::int64_t>(noise % 1'000'003 % experts));
+    }
+  }
+  return scenario;
+}
+
+Scenario uniform(const std::vector<int>& tokens, int experts, const Ids& picks) {
+  Scenario scenario{.experts = experts, .picks = static_cast<int>(picks.size())};
+  for (const int count : tokens) {
+    Ids& ids = scenario.ids.emplace_back();
+    for (int token = 0; token < count; ++token) ids.insert(ids.end(), picks.begin(), picks.end());
+  }
+  return scenario;
+}
+
+namespace {
+
+using harness::Ranks;
+
+constexpr std::array<Setting, 2> kOnCpu{{{Device::cpu, Ranks::threads}, {Device::cpu, Ranks::processes}}};
+constexpr std::array<Setting, 2> kOnGpu{{{Device::cuda, Ranks::threads}, {Device::cuda, Ranks::processes}}};
+
+std::string name_of(const testing::TestParamInfo<Setting>& info) {
+  return info.param.ranks == Ranks::threads ? "threads" : "processes";
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, Suite, testing::ValuesIn(kOnCpu), name_of);
+INSTANTIATE_TEST_SUITE_P(Cpu, Large, testing::ValuesIn(kOnCpu), name_of);
+INSTANTIATE_TEST_SUITE_P(Cpu, CpuOnly, testing::ValuesIn(kOnCpu), name_of);
+INSTANTIATE_TEST_SUITE_P(Cuda, Suite, testing::ValuesIn(kOnGpu), name_of);
+INSTANTIATE_TEST_SUITE_P(Cuda, Large, testing::ValuesIn(kOnGpu), name_of);
+INSTANTIATE_TEST_SUITE_P(Cuda, GpuOnly, testing::ValuesIn(kOnGpu), name_of);
+
+}  // namespace
+}  // namespace ferry::test

@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.24)
+project(user LANGUAGES CXX)
+find_package(ferry 0.1 REQUIRED)
+add_executable(user user.cpp)
+target_link_libraries(user PRIVATE ferry::ferry)

@@ -1,0 +1,56 @@
+#include <gtest/gtest.h>
+
+#include "core/message.hpp"
+#include "harness/numbers.hpp"
+
+namespace ferry::core {
+namespace {
+
+void expect_pieces_to_cover(const Format& format, const Shape& shape) {
+  i32 bytes = 0;
+  i32 scales = 0;
+  for (i32 piece = 0; piece < format.pieces(); ++piece) {
+    ASSERT_EQ(format.bytes_of(piece).first, bytes);
+    ASSERT_EQ(format.scales_of(piece).first, scales);
+    ASSERT_TRUE(format.bytes_of(piece).size == 0 || bytes % 128 == 0);
+    bytes += format.bytes_of(piece).size;
+    scales += format.scales_of(piece).size;
+  }
+  EXPECT_EQ(bytes, shape.row_bytes);
+  EXPECT_EQ(scales, shape.scales);
+}
+
+void expect_rings_to_fit(const Format& format, const Shape& shape, const WindowLayout& window) {
+  for (const Way way : {Way::ahead, Way::streamed, Way::direct}) {
+    const Ring& ring = format.ring(way);
+    EXPECT_GE(ring.slots, shape.each_row ? shape.picks : 1);
+    EXPECT_LE(ring.slots, window.max_slots());
+    EXPECT_LE(i64{ring.slots} * ring.slot_bytes, window.ring_bytes());
+    EXPECT_LE(ring.note_offset + format.note_bytes(), ring.slot_bytes);
+    EXPECT_GE(ring.note_offset, way == Way::direct ? 0 : format.bytes_of(0).size);
+  }
+}
+
+TEST(Format, AnyRowFitsAnyRing) {
+  for (i64 seed = 0; seed < 3000; ++seed) {
+    SCOPED_TRACE(seed);
+    i64 rolls = 0;
+    const auto roll = [&](u64 end) { return static_cast<i32>(harness::hash({seed, ++rolls}) % end); };
+    const auto size = [&](i32 bits) { return roll(u64{1} << roll(bits)); };
+    const bool combine = roll(2) == 0;
+    const Shape shape{.operation = combine ? Operation::combine : Operation::dispatch,
+                      .scale_size = static_cast<u8>(1U << roll(4)),
+                      .weights = roll(2) == 0,
+                      .each_row = combine && roll(2) == 0,
+                      .row_bytes = 1 + size(21),
+                      .scales = combine ? 0 : size(16),
+                      .picks = 1 + roll(kMaxPicks)};
+    const WindowLayout window(1 + size(8), size(28), size(24));
+    const Format format(shape, window);
+    expect_pieces_to_cover(format, shape);
+    expect_rings_to_fit(format, shape, window);
+  }
+}
+
+}  // namespace
+}  // namespace ferry::core
