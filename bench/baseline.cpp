@@ -32,7 +32,8 @@ std::optional<std::string> output_of(std::vector<std::string> command) {
 
   std::string output;
   std::array<char, 4096> chunk{};
-  for (ssize_t size = 0; (size = ::read(ends[0], chunk.data(), chunk.size())) > 0;) output.append(chunk.data(), size);
+  for (ssize_t size = 0; (size = ::read(ends[0], chunk.data(), chunk.size())) > 0;)
+    output.append(chunk.data(), size);
   ::close(ends[0]);
   if (error != 0) return std::nullopt;
   int status = 0;
@@ -45,15 +46,18 @@ std::optional<std::string> output_of(std::vector<std::string> command) {
 
 std::vector<Line> run_baseline(const Workload& workload, std::span<char*> arguments) {
   // Open MPI's; other launchers ignore them. There is one thread so far.
-  for (const char* name : {"OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "OMPI_MCA_rmaps_base_oversubscribe"}) {
+  for (const char* name :
+       {"OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "OMPI_MCA_rmaps_base_oversubscribe"}) {
     ::setenv(name, "1", 0);  // NOLINT(concurrency-mt-unsafe)
   }
   ::setenv("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe", 0);  // NOLINT(concurrency-mt-unsafe)
 
-  const std::filesystem::path program = std::filesystem::read_symlink("/proc/self/exe").replace_filename("ferry-bench-mpi");
+  const std::filesystem::path program =
+      std::filesystem::read_symlink("/proc/self/exe").replace_filename("ferry-bench-mpi");
   std::vector<std::string> command{"mpirun", "-n", std::to_string(workload.ranks), program};
   command.insert(command.end(), arguments.begin(), arguments.end());
-  const std::optional<std::string> output = std::filesystem::exists(program) ? output_of(command) : std::nullopt;
+  const std::optional<std::string> output =
+      std::filesystem::exists(program) ? output_of(command) : std::nullopt;
   if (!output) {
     fmt::print(stderr, "ferry-bench: no baseline, as MPI is not installed or was not when this was built\n");
     return {};

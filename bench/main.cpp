@@ -15,7 +15,8 @@ int main(int argc, char** argv) try {
   const bool ok = harness::launch(workload.ranks, workload.spawn, [&](const Membership& membership) {
     bench::Results results = bench::measure(workload, scenario, membership);
     results.lines.insert(results.lines.end(), baseline.begin(), baseline.end());
-    if (membership.rank == 0) fmt::print("{}", (workload.json ? bench::as_json : bench::as_table)(workload, results));
+    if (membership.rank == 0)
+      fmt::print("{}", (workload.json ? bench::as_json : bench::as_table)(workload, results));
     return true;
   });
   return ok ? 0 : 1;

@@ -69,7 +69,8 @@ class Bench {
 
     const std::vector<int>& counts = trial.model().expert_counts();
     const bool compact = scenario.layout == Layout::compact;
-    const std::int64_t rows = workload_.tokens + (compact ? std::ssize(trial.model().arrivals(0)) : std::reduce(counts.begin(), counts.end()));
+    const std::int64_t rows = workload_.tokens + (compact ? std::ssize(trial.model().arrivals(0))
+                                                          : std::reduce(counts.begin(), counts.end()));
     const std::int64_t out = rows * (scenario.row_bytes() + scenario.scale_bytes());
     const std::int64_t back = rows * scenario.sum_bytes();
 
@@ -88,12 +89,13 @@ class Bench {
     group_.check();
   }
 
-  void record(const harness::Scenario& scenario, const char* name, std::int64_t least_bytes, const Work& call) {
+  void record(const harness::Scenario& scenario, const char* name, std::int64_t least_bytes,
+              const Work& call) {
     const std::int64_t before = link_bytes();
     call();
     const std::int64_t crossed = link_bytes() - before;
-    results_.lines.push_back({std::string(name_of(scenario.layout)), name, 1e6 * seconds(call, workload_.graph),
-                              total(least_bytes), total(crossed)});
+    results_.lines.push_back({std::string(name_of(scenario.layout)), name,
+                              1e6 * seconds(call, workload_.graph), total(least_bytes), total(crossed)});
   }
 
   // The slowest rank's mean over back-to-back calls, and the median of that over the runs.
@@ -113,7 +115,8 @@ class Bench {
     return median(samples);
   }
 
-  // Ranks that share a GPU or a CPU share its bandwidth, so one rank measures each GPU, and all measure the CPU.
+  // Ranks that share a GPU or a CPU share its bandwidth, so one rank measures each GPU, and all measure the
+  // CPU.
   void measure_copy_ceiling() {
     const bool gpu = results_.gpus > 0;
     const int copiers = gpu ? results_.gpus : workload_.ranks;
@@ -124,7 +127,8 @@ class Bench {
     const std::shared_ptr<void> to = machine_->allocate(bytes);
     machine_->fill(from.get(), std::byte{0x5a}, bytes);
     const auto copy_part = [&](std::size_t part) {
-      machine_->copy(static_cast<std::byte*>(to.get()) + part * each, static_cast<std::byte*>(from.get()) + part * each, each);
+      machine_->copy(static_cast<std::byte*>(to.get()) + part * each,
+                     static_cast<std::byte*>(from.get()) + part * each, each);
     };
     const double time = seconds(
         [&] {

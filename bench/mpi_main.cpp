@@ -1,6 +1,7 @@
 // The baseline on the CPU: sort the picks by expert, MPI_Alltoallv the rows, and back again.
 //
-// It is given every advantage: its buffers are made once, and the receiver does not regroup its rows by expert.
+// It is given every advantage: its buffers are made once, and the receiver does not regroup its rows by
+// expert.
 #include <fmt/format.h>
 #include <mpi.h>
 
@@ -27,7 +28,8 @@ VECTORIZED void add_bfloat16(float* total, const std::uint16_t* row, int count) 
 }
 
 VECTORIZED void round_bfloat16(std::uint16_t* out, const float* total, int count) {
-  for (int i = 0; i < count; ++i) out[i] = static_cast<std::uint16_t>(harness::bits_of(total[i], Type::bfloat16));
+  for (int i = 0; i < count; ++i)
+    out[i] = static_cast<std::uint16_t>(harness::bits_of(total[i], Type::bfloat16));
 }
 
 // The counts and offsets of one side of an exchange, in rows.
@@ -41,13 +43,13 @@ struct Side {
   std::vector<int> offsets;
 };
 
-void exchange(const std::vector<std::byte>& from, const Side& sending, std::vector<std::byte>& to, const Side& receiving,
-              int row_bytes) {
+void exchange(const std::vector<std::byte>& from, const Side& sending, std::vector<std::byte>& to,
+              const Side& receiving, int row_bytes) {
   MPI_Datatype row{};
   MPI_Type_contiguous(row_bytes, MPI_BYTE, &row);
   MPI_Type_commit(&row);
-  MPI_Alltoallv(from.data(), sending.counts.data(), sending.offsets.data(), row, to.data(), receiving.counts.data(),
-                receiving.offsets.data(), row, MPI_COMM_WORLD);
+  MPI_Alltoallv(from.data(), sending.counts.data(), sending.offsets.data(), row, to.data(),
+                receiving.counts.data(), receiving.offsets.data(), row, MPI_COMM_WORLD);
   MPI_Type_free(&row);
 }
 
@@ -66,7 +68,8 @@ class Baseline {
         returned_(ids_.size() * scenario.sum_bytes()),
         sums_(static_cast<std::size_t>(scenario.tokens(rank)) * scenario.sum_bytes()) {
     for (int token = 0; token < scenario.tokens(rank); ++token) {
-      for (const auto part : {model_.row(rank, token), model_.scales(rank, token)}) tokens_.insert(tokens_.end(), part.begin(), part.end());
+      for (const auto part : {model_.row(rank, token), model_.scales(rank, token)})
+        tokens_.insert(tokens_.end(), part.begin(), part.end());
     }
   }
 
@@ -80,7 +83,8 @@ class Baseline {
     std::exclusive_scan(next.begin(), next.end(), next.begin(), 0);
     for (std::size_t pick = 0; pick < ids_.size(); ++pick) {
       places_[pick] = next[ids_[pick]]++;
-      std::memcpy(&sorted_[places_[pick] * row_bytes_], &tokens_[pick / scenario_.picks * row_bytes_], row_bytes_);
+      std::memcpy(&sorted_[places_[pick] * row_bytes_], &tokens_[pick / scenario_.picks * row_bytes_],
+                  row_bytes_);
     }
     MPI_Alltoall(mine_.counts.data(), 1, MPI_INT, theirs_.counts.data(), 1, MPI_INT, MPI_COMM_WORLD);
     mine_.settle();
@@ -96,7 +100,10 @@ class Baseline {
     for (std::size_t token = 0; token * bytes < sums_.size(); ++token) {
       std::fill(total.begin(), total.end(), 0.0F);
       for (int k = 0; k < scenario_.picks; ++k) {
-        add_bfloat16(total.data(), reinterpret_cast<std::uint16_t*>(&returned_[places_[token * scenario_.picks + k] * bytes]), columns);
+        add_bfloat16(
+            total.data(),
+            reinterpret_cast<std::uint16_t*>(&returned_[places_[token * scenario_.picks + k] * bytes]),
+            columns);
       }
       round_bfloat16(reinterpret_cast<std::uint16_t*>(&sums_[token * bytes]), total.data(), columns);
     }
@@ -109,14 +116,17 @@ class Baseline {
     std::vector<std::tuple<int, std::int64_t, int, int>> order;
     for (const harness::Model::Arrival& arrival : model_.arrivals(0)) {
       for (int k = 0; k < scenario_.picks; ++k) {
-        if (arrival.rows[k] >= 0) order.emplace_back(arrival.source, scenario_.id(arrival.source, arrival.token, k), arrival.token, k);
+        if (arrival.rows[k] >= 0)
+          order.emplace_back(arrival.source, scenario_.id(arrival.source, arrival.token, k), arrival.token,
+                             k);
       }
     }
     std::sort(order.begin(), order.end());
     for (std::int64_t row = 0; const auto& [source, expert, token, k] : order) {
       const auto found = std::span(received_).subspan(row * row_bytes_, row_bytes_);
       harness::expect_bytes(found.first(scenario_.row_bytes()), model_.row(source, token), "row", row);
-      harness::expect_bytes(found.subspan(scenario_.row_bytes()), model_.scales(source, token), "the scales of row", row++);
+      harness::expect_bytes(found.subspan(scenario_.row_bytes()), model_.scales(source, token),
+                            "the scales of row", row++);
       const auto result = model_.result(source, token, k);
       results_.insert(results_.end(), result.begin(), result.end());
     }
@@ -170,7 +180,10 @@ void run(const Workload& workload, int rank) {
   const std::array<std::int64_t, 2> rows = baseline.rows();
   nlohmann::json lines;
   const auto record = [&](const char* name, std::int64_t row_bytes, const std::function<void()>& call) {
-    lines.push_back({{"call", name}, {"us", microseconds(workload, call)}, {"least_bytes", rows[0] * row_bytes}, {"link_bytes", rows[1] * row_bytes}});
+    lines.push_back({{"call", name},
+                     {"us", microseconds(workload, call)},
+                     {"least_bytes", rows[0] * row_bytes},
+                     {"link_bytes", rows[1] * row_bytes}});
   };
   const std::int64_t out = scenario.row_bytes() + scenario.scale_bytes();
   record("dispatch", out, [&] { baseline.dispatch(); });

@@ -9,7 +9,9 @@ namespace ferry::bench {
 namespace {
 
 double mebibytes(std::size_t bytes) { return static_cast<double>(bytes) / (1U << 20U); }
-double gigabytes_per_second(const Line& line) { return static_cast<double>(line.least_bytes) / line.microseconds / 1e3; }
+double gigabytes_per_second(const Line& line) {
+  return static_cast<double>(line.least_bytes) / line.microseconds / 1e3;
+}
 double share_of_ceiling(const Line& line, const Results& results) {
   return gigabytes_per_second(line) * 1e9 / results.copy_bytes_per_second;
 }
@@ -29,20 +31,24 @@ std::optional<double> speedup(const Line& line, const Results& results) {
 std::string as_table(const Workload& w, const Results& results) {
   const bool gpu = results.gpus > 0;
   std::string text = fmt::format(
-      "{}: {} ranks x {} tokens, hidden {}, {} experts, top-{}{}{}\n{}{}, {} {} a rank, copy ceiling {:.1f} GB/s\n"
-      "a rank has {:.0f} MiB of staging and up to {:.0f} MiB of pool; every element matched the reference\n\n",
-      w.preset, w.ranks, w.tokens, w.hidden, w.experts, w.picks, w.skew > 1 ? fmt::format(", skew {:g}", w.skew) : "",
-      w.graph ? ", as a graph" : "", gpu ? fmt::format("{} x ", results.gpus) : "", results.hardware, results.sms,
-      gpu ? "SMs" : "threads", results.copy_bytes_per_second / 1e9, mebibytes(results.memory.staging),
+      "{}: {} ranks x {} tokens, hidden {}, {} experts, top-{}{}{}\n{}{}, {} {} a rank, copy ceiling {:.1f} "
+      "GB/s\n"
+      "a rank has {:.0f} MiB of staging and up to {:.0f} MiB of pool; every element matched the "
+      "reference\n\n",
+      w.preset, w.ranks, w.tokens, w.hidden, w.experts, w.picks,
+      w.skew > 1 ? fmt::format(", skew {:g}", w.skew) : "", w.graph ? ", as a graph" : "",
+      gpu ? fmt::format("{} x ", results.gpus) : "", results.hardware, results.sms, gpu ? "SMs" : "threads",
+      results.copy_bytes_per_second / 1e9, mebibytes(results.memory.staging),
       mebibytes(results.memory.pool_mapped));
   const bool compared = results.lines.back().layout == "mpi";
-  text += fmt::format("{:<9} {:<22} {:>10} {:>8} {:>8} {:>9}{}\n", "layout", "call", "us", "GB/s", "ceiling", "link MB",
-                      compared ? "  over MPI" : "");
+  text += fmt::format("{:<9} {:<22} {:>10} {:>8} {:>8} {:>9}{}\n", "layout", "call", "us", "GB/s", "ceiling",
+                      "link MB", compared ? "  over MPI" : "");
   for (const Line& line : results.lines) {
     const std::optional<double> ratio = speedup(line, results);
-    text += fmt::format("{:<9} {:<22} {:>10.1f} {:>8.1f} {:>7.0f}% {:>9.1f}{}\n", line.layout, line.call, line.microseconds,
-                        gigabytes_per_second(line), 100 * share_of_ceiling(line, results),
-                        static_cast<double>(line.link_bytes) / 1e6, ratio ? fmt::format("{:>9.2f}x", *ratio) : "");
+    text += fmt::format("{:<9} {:<22} {:>10.1f} {:>8.1f} {:>7.0f}% {:>9.1f}{}\n", line.layout, line.call,
+                        line.microseconds, gigabytes_per_second(line), 100 * share_of_ceiling(line, results),
+                        static_cast<double>(line.link_bytes) / 1e6,
+                        ratio ? fmt::format("{:>9.2f}x", *ratio) : "");
   }
   return text;
 }

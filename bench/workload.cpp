@@ -31,7 +31,8 @@ CLI::Option* add_choice(CLI::App& app, const std::string& name, std::map<std::st
                         const std::string& help) {
   return app
       .add_option_function<std::vector<std::string>>(
-          name, [=](const std::vector<std::string>& words) {
+          name,
+          [=](const std::vector<std::string>& words) {
             for (const std::string& word : words) set(choices.at(word));
           },
           help)
@@ -44,8 +45,9 @@ void add_shape(CLI::App& app, Workload& w, bool& decode) {
   app.add_option("--preset", w.preset, "A model's hidden size, experts and routing")
       ->check(CLI::IsMember(presets()))
       ->capture_default_str();
-  add_choice<bool>(app, "--phase", {{"prefill", false}, {"decode", true}}, [&](bool value) { decode = value; },
-                   "prefill (default): 4096 tokens on a GPU, 1024 on a CPU. decode: 128 tokens, --bounded and --graph");
+  add_choice<bool>(
+      app, "--phase", {{"prefill", false}, {"decode", true}}, [&](bool value) { decode = value; },
+      "prefill (default): 4096 tokens on a GPU, 1024 on a CPU. decode: 128 tokens, --bounded and --graph");
   app.add_option("--ranks", w.ranks, "Default: 8 on a GPU, 2 on a CPU")->check(CLI::Range(1, 4096));
   app.add_option("--tokens", w.tokens, "On each rank")->check(positive);
   app.add_option("--hidden", w.hidden)->check(positive);
@@ -53,28 +55,37 @@ void add_shape(CLI::App& app, Workload& w, bool& decode) {
   app.add_option("--topk", w.picks)->check(CLI::Range(1, kMaxPicks));
   app.add_option("--groups", w.groups, "Groups of experts, for group-limited routing")->check(positive);
   app.add_option("--top-groups", w.top_groups, "The groups that a token may pick from")->check(positive);
-  app.add_option("--skew", w.skew, "Rank 0 gets about this many times its share of the picks")->check(CLI::Range(1., 4096.));
+  app.add_option("--skew", w.skew, "Rank 0 gets about this many times its share of the picks")
+      ->check(CLI::Range(1., 4096.));
   app.add_option("--seed", w.seed);
-  add_choice<bool>(app, "--dispatch", {{"fp8", true}, {"bf16", false}}, [&](bool value) { w.fp8 = value; },
-                   "The rows going out. fp8 (default) has an FP32 scale for each 128");
-  add_choice<Type>(app, "--combine", {{"bf16", Type::bfloat16}, {"fp16", Type::float16}, {"fp32", Type::float32}},
-                   [&](Type value) { w.sum_type = value; }, "The rows coming back. Default: bf16");
-  add_choice<Layout>(app, "--layout",
-                     {{"compact", Layout::compact}, {"expanded", Layout::expanded}, {"slabs", Layout::slabs}},
-                     [&](Layout value) { w.layouts.push_back(value); }, "Default: compact and expanded")
+  add_choice<bool>(
+      app, "--dispatch", {{"fp8", true}, {"bf16", false}}, [&](bool value) { w.fp8 = value; },
+      "The rows going out. fp8 (default) has an FP32 scale for each 128");
+  add_choice<Type>(
+      app, "--combine", {{"bf16", Type::bfloat16}, {"fp16", Type::float16}, {"fp32", Type::float32}},
+      [&](Type value) { w.sum_type = value; }, "The rows coming back. Default: bf16");
+  add_choice<Layout>(
+      app, "--layout",
+      {{"compact", Layout::compact}, {"expanded", Layout::expanded}, {"slabs", Layout::slabs}},
+      [&](Layout value) { w.layouts.push_back(value); }, "Default: compact and expanded")
       ->expected(1, 3);
   app.add_option("--alignment", w.alignment, "Of each expert's rows")->check(positive)->capture_default_str();
 }
 
 void add_method(CLI::App& app, Workload& w) {
-  add_choice<Device>(app, "--device", {{"cpu", Device::cpu}, {"cuda", Device::cuda}},
-                     [&](Device value) { w.device = value; }, "Default: the GPUs if there are any, with ranks taking them in turn");
-  add_choice<harness::Ranks>(app, "--spawn", {{"threads", harness::Ranks::threads}, {"processes", harness::Ranks::processes}},
-                             [&](harness::Ranks value) { w.spawn = value; },
-                             "Default: threads. Processes that share a GPU need MPS");
-  add_choice<Delivery>(app, "--delivery", {{"automatic", Delivery::automatic}, {"staged", Delivery::staged}},
-                       [&](Delivery value) { w.delivery = value; }, "Default: automatic");
-  app.add_option("--sms", w.sms, "SMs, or CPU threads, of each rank. Default: the group's")->check(CLI::Range(1, 1024));
+  add_choice<Device>(
+      app, "--device", {{"cpu", Device::cpu}, {"cuda", Device::cuda}},
+      [&](Device value) { w.device = value; },
+      "Default: the GPUs if there are any, with ranks taking them in turn");
+  add_choice<harness::Ranks>(
+      app, "--spawn", {{"threads", harness::Ranks::threads}, {"processes", harness::Ranks::processes}},
+      [&](harness::Ranks value) { w.spawn = value; },
+      "Default: threads. Processes that share a GPU need MPS");
+  add_choice<Delivery>(
+      app, "--delivery", {{"automatic", Delivery::automatic}, {"staged", Delivery::staged}},
+      [&](Delivery value) { w.delivery = value; }, "Default: automatic");
+  app.add_option("--sms", w.sms, "SMs, or CPU threads, of each rank. Default: the group's")
+      ->check(CLI::Range(1, 1024));
   app.add_flag("--bounded", w.bounded, "Outputs of a fixed size, and no host sync");
   app.add_flag("--graph", w.graph, "Replay the calls as a CUDA graph. Implies --bounded");
   app.add_flag("--split", w.split, "Send and receive in two launches. Implies --bounded");
@@ -83,9 +94,14 @@ void add_method(CLI::App& app, Workload& w) {
   app.add_option("--pool-mib", w.pool_mib)->check(CLI::Range(0, 1 << 20))->capture_default_str();
   app.add_flag("--host-windows", w.host_windows, "Take the path of GPUs without peer access");
   app.add_flag("--vector-copies", w.vector_copies, "Take the path of GPUs without bulk copies");
-  app.add_option("--calls", w.calls, "Back-to-back calls in a run")->check(CLI::Range(1, 10000))->capture_default_str();
-  app.add_option("--runs", w.runs, "Runs, of which the median counts")->check(CLI::Range(1, 10000))->capture_default_str();
-  app.add_flag("!--no-baseline", w.baseline, "Leave out the MPI baseline, which runs on the CPU with a bf16 combine");
+  app.add_option("--calls", w.calls, "Back-to-back calls in a run")
+      ->check(CLI::Range(1, 10000))
+      ->capture_default_str();
+  app.add_option("--runs", w.runs, "Runs, of which the median counts")
+      ->check(CLI::Range(1, 10000))
+      ->capture_default_str();
+  app.add_flag("!--no-baseline", w.baseline,
+               "Leave out the MPI baseline, which runs on the CPU with a bf16 combine");
   app.add_flag("--json", w.json, "Print JSON in place of the table");
 }
 
@@ -130,13 +146,15 @@ void limit_groups(const Workload& w, std::vector<float>& scores) {
     groups.emplace_back(best + second, group);
   }
   std::sort(groups.rbegin(), groups.rend());
-  for (int i = w.top_groups; i < w.groups; ++i) std::fill_n(scores.begin() + groups[i].second * size, size, -1.0F);
+  for (int i = w.top_groups; i < w.groups; ++i)
+    std::fill_n(scores.begin() + groups[i].second * size, size, -1.0F);
 }
 
 }  // namespace
 
 std::variant<Workload, int> parse(int argc, char** argv) {
-  CLI::App app("Checks dispatch and combine against a reference, and then times them on the slowest rank.", "ferry-bench");
+  CLI::App app("Checks dispatch and combine against a reference, and then times them on the slowest rank.",
+               "ferry-bench");
   Workload workload;
   bool decode = false;
   add_shape(app, workload, decode);

@@ -1,7 +1,8 @@
 // A whole Mixture-of-Experts layer across four processes, checked against the same layer computed in one.
 //
-// Rows travel on the GPU if there is one. The router and the experts are plain loops on the host either way, to
-// keep the example about Ferry. The harness only starts the processes and copies arrays to and from the device.
+// Rows travel on the GPU if there is one. The router and the experts are plain loops on the host either way,
+// to keep the example about Ferry. The harness only starts the processes and copies arrays to and from the
+// device.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -40,7 +41,9 @@ Floats multiply(const Floats& matrix, std::span<const float> vector) {
   return product;
 }
 
-std::span<const float> row_of(const Floats& rows, std::size_t row) { return std::span(rows).subspan(row * kHidden, kHidden); }
+std::span<const float> row_of(const Floats& rows, std::size_t row) {
+  return std::span(rows).subspan(row * kHidden, kHidden);
+}
 
 // A gated MLP, whose weights follow from its id.
 struct Expert {
@@ -111,8 +114,8 @@ Floats layer_across_ranks(ferry::Group& group, ferry::harness::Machine& machine,
   const ferry::Array weights = machine.upload(choices.weights, Type::float32, count, kPicks);
 
   // One row a pick arrives, already grouped by expert.
-  const ferry::Received received =
-      group.dispatch({.rows = x}, {.picks = picks, .experts = kExperts, .layout = ferry::Layout::expanded}, launch);
+  const ferry::Received received = group.dispatch(
+      {.rows = x}, {.picks = picks, .experts = kExperts, .layout = ferry::Layout::expanded}, launch);
 
   Floats rows = machine.download<float>(received.rows);
   std::size_t row = 0;
@@ -138,16 +141,17 @@ Floats layer_across_ranks(ferry::Group& group, ferry::harness::Machine& machine,
 int main() try {
   namespace harness = ferry::harness;
   const ferry::Device device = harness::count_gpus() > 0 ? ferry::Device::cuda : ferry::Device::cpu;
-  const bool equal = harness::launch(kRanks, harness::Ranks::processes, [&](const ferry::Membership& membership) {
-    const auto machine = harness::Machine::open(device, membership.rank);
-    ferry::Group group(membership, machine->options());
-    const std::size_t count = std::size_t{40} * membership.rank;  // ranks may differ, and rank 0 has none
-    const Floats tokens = random_floats(count * kHidden, membership.rank, 1);
-    const bool same = layer_across_ranks(group, *machine, tokens) == layer_in_one_process(tokens);
-    fmt::print("rank {} on {}: {} tokens {} the one-process layer\n", membership.rank, machine->name(), count,
-               same ? "equal, bit for bit," : "DIFFER from");
-    return same;
-  });
+  const bool equal =
+      harness::launch(kRanks, harness::Ranks::processes, [&](const ferry::Membership& membership) {
+        const auto machine = harness::Machine::open(device, membership.rank);
+        ferry::Group group(membership, machine->options());
+        const std::size_t count = std::size_t{40} * membership.rank;  // ranks may differ, and rank 0 has none
+        const Floats tokens = random_floats(count * kHidden, membership.rank, 1);
+        const bool same = layer_across_ranks(group, *machine, tokens) == layer_in_one_process(tokens);
+        fmt::print("rank {} on {}: {} tokens {} the one-process layer\n", membership.rank, machine->name(),
+                   count, same ? "equal, bit for bit," : "DIFFER from");
+        return same;
+      });
   return equal ? 0 : 1;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "moe-layer: %s\n", error.what());

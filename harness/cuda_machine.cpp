@@ -1,5 +1,5 @@
-// `cudaFree` waits for every kernel on the GPU, and another rank's may be waiting for this one. So memory is kept
-// for reuse until the machine closes.
+// `cudaFree` waits for every kernel on the GPU, and another rank's may be waiting for this one. So memory is
+// kept for reuse until the machine closes.
 #include <cuda_runtime_api.h>
 
 #include <map>

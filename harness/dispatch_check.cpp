@@ -41,7 +41,8 @@ class DispatchCheck {
     const std::vector<int>& counts = model_.expert_counts();
     expect_equal(machine_.download<int>(route_.expert_counts), counts, "expert_counts");
     std::vector<int> ends(counts.size());
-    for (std::size_t e = 0; e < counts.size(); ++e) ends[e] = compact_ ? starts_[e + 1] : starts_[e] + counts[e];
+    for (std::size_t e = 0; e < counts.size(); ++e)
+      ends[e] = compact_ ? starts_[e + 1] : starts_[e] + counts[e];
     expect_equal(machine_.download<int>(route_.expert_ends), ends, "expert_ends");
 
     std::vector<int> rank_ends(scenario_.ranks());
@@ -79,7 +80,8 @@ class DispatchCheck {
     }
     for (const Model::Arrival& arrival : arrivals_) {
       for (int k = 0; k < scenario_.picks; ++k) {
-        if (arrival.rows[k] >= 0) contents_.at(arrival.rows[k]) = {Content::Kind::token, arrival.source, arrival.token, k};
+        if (arrival.rows[k] >= 0)
+          contents_.at(arrival.rows[k]) = {Content::Kind::token, arrival.source, arrival.token, k};
       }
     }
   }
@@ -96,11 +98,13 @@ class DispatchCheck {
     for (std::int64_t first = 0; first < route_.rows;) {
       std::int64_t end = first;
       while (end < route_.rows && end - first < batch && specified(end)) ++end;
-      const auto run = machine_.read(static_cast<const std::byte*>(received_.rows.data) + first * bytes, (end - first) * bytes);
+      const auto run = machine_.read(static_cast<const std::byte*>(received_.rows.data) + first * bytes,
+                                     (end - first) * bytes);
       for (std::int64_t row = first; row < end; ++row) {
         const Content& content = contents_[row];
         const bool real = content.kind == Content::Kind::token;
-        expect_bytes(run.subspan((row - first) * bytes, bytes), real ? model_.row(content.source, content.token) : zeros, "row", row);
+        expect_bytes(run.subspan((row - first) * bytes, bytes),
+                     real ? model_.row(content.source, content.token) : zeros, "row", row);
       }
       for (first = end; first < route_.rows && !specified(first);) ++first;
     }
@@ -120,10 +124,12 @@ class DispatchCheck {
     std::vector<std::byte> found(scenario_.scale_bytes());
     for (std::int64_t row = 0; row < route_.rows; ++row) {
       if (!specified(row)) continue;
-      for (std::int64_t i = 0; i < std::ssize(found); ++i) found[i] = all.at(scale_index(row, i / size) * size + i % size);
+      for (std::int64_t i = 0; i < std::ssize(found); ++i)
+        found[i] = all.at(scale_index(row, i / size) * size + i % size);
       const Content& content = contents_[row];
       const bool real = content.kind == Content::Kind::token;
-      expect_bytes(found, real ? model_.scales(content.source, content.token) : zeros, "the scales of row", row);
+      expect_bytes(found, real ? model_.scales(content.source, content.token) : zeros, "the scales of row",
+                   row);
     }
   }
 
@@ -163,14 +169,17 @@ class DispatchCheck {
 
 }  // namespace
 
-void expect_bytes(std::span<const std::byte> found, std::span<const std::byte> expected, std::string_view what,
-                  std::int64_t index) {
-  if (found.size() == expected.size() && std::memcmp(found.data(), expected.data(), found.size()) == 0) return;
-  const auto at = std::mismatch(found.begin(), found.end(), expected.begin(), expected.end()).first - found.begin();
+void expect_bytes(std::span<const std::byte> found, std::span<const std::byte> expected,
+                  std::string_view what, std::int64_t index) {
+  if (found.size() == expected.size() && std::memcmp(found.data(), expected.data(), found.size()) == 0)
+    return;
+  const auto at =
+      std::mismatch(found.begin(), found.end(), expected.begin(), expected.end()).first - found.begin();
   throw Mismatch(fmt::format("{} {} is wrong from byte {} of {}", what, index, at, expected.size()));
 }
 
-void check_dispatch(const Scenario& scenario, const Model& model, Machine& machine, const Received& received) {
+void check_dispatch(const Scenario& scenario, const Model& model, Machine& machine,
+                    const Received& received) {
   DispatchCheck(scenario, model, machine, received).run();
 }
 

@@ -14,8 +14,8 @@ class Mismatch : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-void expect_bytes(std::span<const std::byte> found, std::span<const std::byte> expected, std::string_view what,
-                  std::int64_t index);
+void expect_bytes(std::span<const std::byte> found, std::span<const std::byte> expected,
+                  std::string_view what, std::int64_t index);
 
 template <class T>
 void expect_equal(const std::vector<T>& found, const std::vector<T>& expected, std::string_view what) {
@@ -23,7 +23,8 @@ void expect_equal(const std::vector<T>& found, const std::vector<T>& expected, s
     throw Mismatch(fmt::format("{} has {} elements, not {}", what, found.size(), expected.size()));
   }
   for (std::size_t i = 0; i < found.size(); ++i) {
-    if (found[i] != expected[i]) throw Mismatch(fmt::format("{}[{}] is {}, not {}", what, i, found[i], expected[i]));
+    if (found[i] != expected[i])
+      throw Mismatch(fmt::format("{}[{}] is {}, not {}", what, i, found[i], expected[i]));
   }
 }
 

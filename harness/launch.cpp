@@ -47,8 +47,10 @@ bool succeeds(int rank, const std::function<bool()>& body) {
 }
 
 int run_threads(int ranks, const std::function<bool(const Membership&)>& body) {
-  // With fewer hardware queues than streams, one rank's kernel can be queued behind another's that waits for it.
-  ::setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);  // NOLINT(concurrency-mt-unsafe): there is one thread so far
+  // With fewer hardware queues than streams, one rank's kernel can be queued behind another's that waits for
+  // it.
+  ::setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32",
+           0);  // NOLINT(concurrency-mt-unsafe): there is one thread so far
   std::atomic<bool> ok = true;
   std::vector<std::thread> threads;
   for (const Membership& membership : thread_rendezvous(ranks)) {
@@ -69,8 +71,8 @@ bool launch(int ranks, Ranks kind, const std::function<bool(const Membership&)>&
   std::vector<pid_t> children;
   children.reserve(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
-    children.push_back(
-        start([&] { return succeeds(rank, [&] { return body(rendezvous(address, rank, ranks)); }) ? 0 : 1; }));
+    children.push_back(start(
+        [&] { return succeeds(rank, [&] { return body(rendezvous(address, rank, ranks)); }) ? 0 : 1; }));
   }
   bool ok = true;
   for (const pid_t child : children) ok &= finish(child) == 0;

@@ -11,10 +11,11 @@ namespace ferry::harness {
 
 enum class Ranks : std::uint8_t { threads, processes };
 
-// Runs `body` on each rank, and returns whether all returned true. An exception is printed, and counts as false.
+// Runs `body` on each rank, and returns whether all returned true. An exception is printed, and counts as
+// false.
 //
-// Ranks always run in children of the caller. CUDA does not survive a fork, so the caller itself never touches it,
-// and can launch again.
+// Ranks always run in children of the caller. CUDA does not survive a fork, so the caller itself never
+// touches it, and can launch again.
 bool launch(int ranks, Ranks kind, const std::function<bool(const Membership&)>& body);
 
 // `ferry::cuda_devices`, asked in a child.

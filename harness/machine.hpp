@@ -1,5 +1,5 @@
-// One rank's device as a program sees it: ordinary memory, a stream, graphs and a clock. The same code then drives
-// a CPU group and a GPU group.
+// One rank's device as a program sees it: ordinary memory, a stream, graphs and a clock. The same code then
+// drives a CPU group and a GPU group.
 #pragma once
 
 #include <cstddef>
@@ -64,7 +64,9 @@ class Machine {
   template <class T>
   std::vector<T> download(const ConstView& view) {
     std::vector<T> values(view.rows * view.row_stride * size_of(view.type) / sizeof(T));
-    if (!values.empty()) std::memcpy(values.data(), read(view.data, values.size() * sizeof(T)).data(), values.size() * sizeof(T));
+    if (!values.empty())
+      std::memcpy(values.data(), read(view.data, values.size() * sizeof(T)).data(),
+                  values.size() * sizeof(T));
     return values;
   }
 };

@@ -13,10 +13,12 @@ enum Kind : std::uint8_t { kRow, kScales, kWeight, kResult, kResultWeight, kPick
 
 }  // namespace
 
-Model::Model(const Scenario& scenario, int rank) : scenario_(scenario), rank_(rank), owners_(scenario.owners) {
+Model::Model(const Scenario& scenario, int rank)
+    : scenario_(scenario), rank_(rank), owners_(scenario.owners) {
   const int ranks = scenario.ranks();
   for (int owner = 0; scenario.owners.empty() && owner < ranks; ++owner) {
-    owners_.insert(owners_.end(), scenario.experts / ranks + (owner < scenario.experts % ranks ? 1 : 0), owner);
+    owners_.insert(owners_.end(), scenario.experts / ranks + (owner < scenario.experts % ranks ? 1 : 0),
+                   owner);
   }
   std::vector<int> held(ranks);
   for (const int owner : owners_) local_ids_.push_back(held[owner]++);
@@ -36,7 +38,8 @@ Model::Model(const Scenario& scenario, int rank) : scenario_(scenario), rank_(ra
     const std::uint64_t noise = hash({i});
     // Several binades, so that the order of a sum shows in its bits.
     const float ordinary = (unit(noise) - 0.5F) * static_cast<float>(1U << (noise % 6));
-    const auto bits = scenario.any_bits ? static_cast<std::uint32_t>(noise >> (64 - 8 * size_of(type))) : bits_of(ordinary, type);
+    const auto bits = scenario.any_bits ? static_cast<std::uint32_t>(noise >> (64 - 8 * size_of(type)))
+                                        : bits_of(ordinary, type);
     numbers_[i] = value_of(bits, type);
     std::memcpy(&encoded_numbers_[i * size_of(type)], &bits, size_of(type));
   }
@@ -61,21 +64,28 @@ std::span<const std::byte> Model::row(int source, int token) const {
 std::span<const std::byte> Model::scales(int source, int token) const {
   return std::span(noise_).subspan(key(kScales, source, token, 0), scenario_.scale_bytes());
 }
-float Model::weight(int source, int token, int k) const { return unit(hash({key(kWeight, source, token, k)})); }
+float Model::weight(int source, int token, int k) const {
+  return unit(hash({key(kWeight, source, token, k)}));
+}
 std::span<const std::byte> Model::result(int source, int token, int k) const {
   return encoded(key(kResult, source, token, result_key(source, token, k)));
 }
 float Model::result_weight(int source, int token, int k) const {
   return unit(hash({key(kResultWeight, source, token, result_key(source, token, k))}));
 }
-float Model::pick_value(int source, int token, int k) const { return unit(hash({key(kPickValue, source, token, k)})); }
-std::span<const std::byte> Model::bias(int token, int which) const { return encoded(key(kBias, rank_, token, which)); }
+float Model::pick_value(int source, int token, int k) const {
+  return unit(hash({key(kPickValue, source, token, k)}));
+}
+std::span<const std::byte> Model::bias(int token, int which) const {
+  return encoded(key(kBias, rank_, token, which));
+}
 
 std::vector<int> Model::expert_starts(std::int64_t slab_rows) const {
   std::vector<int> starts{0};
   for (const int count : counts_) {
     const int padded = (count + scenario_.alignment - 1) / scenario_.alignment * scenario_.alignment;
-    starts.push_back(starts.back() + (scenario_.layout == Layout::slabs ? static_cast<int>(slab_rows) : padded));
+    starts.push_back(starts.back() +
+                     (scenario_.layout == Layout::slabs ? static_cast<int>(slab_rows) : padded));
   }
   return starts;
 }
@@ -90,7 +100,8 @@ std::vector<Model::Arrival> Model::arrivals(std::int64_t slab_rows) const {
       for (int k = 0; k < scenario_.picks; ++k) {
         const int local = local_id(scenario_.id(source, token, k));
         if (local < 0) continue;
-        arrival.rows[k] = scenario_.layout == Layout::compact ? static_cast<int>(arrivals.size()) : next_row[local]++;
+        arrival.rows[k] =
+            scenario_.layout == Layout::compact ? static_cast<int>(arrivals.size()) : next_row[local]++;
       }
       arrivals.push_back(std::move(arrival));
     }
@@ -105,7 +116,8 @@ int Model::picks_on(int rank, int source, int token) const {
 }
 
 bool Model::every_row_travels() const {
-  return scenario_.layout != Layout::compact && (scenario_.round_once || scenario_.weighting == Weighting::at_source);
+  return scenario_.layout != Layout::compact &&
+         (scenario_.round_once || scenario_.weighting == Weighting::at_source);
 }
 
 void Model::add(std::vector<float>& total, float weight, std::int64_t offset) const {
@@ -155,7 +167,8 @@ std::vector<std::byte> Model::sum(int token) const {
 
 std::int64_t Model::dispatch_bytes_to(int peer) const {
   std::int64_t tokens = 0;
-  for (int token = 0; token < scenario_.tokens(rank_); ++token) tokens += picks_on(peer, rank_, token) > 0 ? 1 : 0;
+  for (int token = 0; token < scenario_.tokens(rank_); ++token)
+    tokens += picks_on(peer, rank_, token) > 0 ? 1 : 0;
   return tokens * (scenario_.row_bytes() + scenario_.scale_bytes());
 }
 

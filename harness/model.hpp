@@ -1,5 +1,5 @@
-// The reference: what a scenario's inputs are, and what one rank must get. Plain loops that share nothing with the
-// engine.
+// The reference: what a scenario's inputs are, and what one rank must get. Plain loops that share nothing
+// with the engine.
 #pragma once
 
 #include <cstddef>

@@ -47,7 +47,9 @@ struct Scenario {
 
   [[nodiscard]] int ranks() const { return static_cast<int>(ids.size()); }
   [[nodiscard]] int tokens(int rank) const { return static_cast<int>(ids[rank].size()) / picks; }
-  [[nodiscard]] std::int64_t id(int rank, int token, int k) const { return ids[rank][std::int64_t{token} * picks + k]; }
+  [[nodiscard]] std::int64_t id(int rank, int token, int k) const {
+    return ids[rank][std::int64_t{token} * picks + k];
+  }
   [[nodiscard]] int sum_columns() const { return sum_hidden > 0 ? sum_hidden : hidden; }
   [[nodiscard]] int row_bytes() const { return hidden * size_of(row_type); }
   [[nodiscard]] int scale_bytes() const { return scales * size_of(scale_type); }

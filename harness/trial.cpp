@@ -15,11 +15,16 @@ constexpr std::byte kNan{0xff};
 }  // namespace
 
 Trial::Trial(Scenario scenario, Group& group, Machine& machine)
-    : scenario_(std::move(scenario)), group_(group), machine_(machine), rank_(group.rank()), model_(scenario_, rank_) {
+    : scenario_(std::move(scenario)),
+      group_(group),
+      machine_(machine),
+      rank_(group.rank()),
+      model_(scenario_, rank_) {
   tokens_.rows = upload_rows(scenario_.row_type, scenario_.tokens(rank_), scenario_.hidden,
                              [&](int token) { return model_.row(rank_, token); });
   if (scenario_.scales > 0) upload_scales();
-  if (scenario_.weights) tokens_.weights = upload_by_pick([&](int token, int k) { return model_.weight(rank_, token, k); });
+  if (scenario_.weights)
+    tokens_.weights = upload_by_pick([&](int token, int k) { return model_.weight(rank_, token, k); });
   upload_picks();
   routing_.experts = scenario_.id_type == Type::byte ? 0 : scenario_.experts;
   if (!scenario_.owners.empty()) routing_.placement = group.place(scenario_.owners);
@@ -37,7 +42,8 @@ View Trial::upload(const std::vector<T>& values, Type type, std::int64_t rows, s
   return inputs_.emplace_back(machine_.upload(values, type, rows, columns));
 }
 
-View Trial::upload_rows(Type type, int rows, int columns, const std::function<std::span<const std::byte>(int)>& row) {
+View Trial::upload_rows(Type type, int rows, int columns,
+                        const std::function<std::span<const std::byte>(int)>& row) {
   const std::int64_t stride = columns + scenario_.row_gap;
   std::vector<std::byte> bytes(rows * stride * size_of(type), kNan);
   for (int i = 0; i < rows; ++i) {
@@ -61,7 +67,8 @@ void Trial::upload_scales() {
   const int tokens = scenario_.tokens(rank_);
   const Type type = scenario_.scale_type;
   if (scenario_.scale_order == ScaleOrder::row_major) {
-    tokens_.scales = upload_rows(type, tokens, scenario_.scales, [&](int token) { return model_.scales(rank_, token); });
+    tokens_.scales =
+        upload_rows(type, tokens, scenario_.scales, [&](int token) { return model_.scales(rank_, token); });
     return;
   }
   std::vector<std::byte> bytes;
@@ -71,7 +78,8 @@ void Trial::upload_scales() {
       bytes.insert(bytes.end(), element.begin(), element.end());
     }
   }
-  tokens_.scales = {upload(bytes, type, scenario_.scales, tokens).data, type, tokens, scenario_.scales, 1, tokens};
+  tokens_.scales = {
+      upload(bytes, type, scenario_.scales, tokens).data, type, tokens, scenario_.scales, 1, tokens};
 }
 
 void Trial::upload_picks() {
@@ -91,13 +99,14 @@ void Trial::prepare_sum() {
   sum_.out = inputs_.emplace_back(machine_.array(scenario_.sum_type, tokens, columns + scenario_.row_gap));
   sum_.out.columns = columns;
   for (int which = 0; which < scenario_.biases; ++which) {
-    sum_.biases.at(which) =
-        upload_rows(scenario_.sum_type, tokens, columns, [&](int token) { return model_.bias(token, which); });
+    sum_.biases.at(which) = upload_rows(scenario_.sum_type, tokens, columns,
+                                        [&](int token) { return model_.bias(token, which); });
   }
   if (scenario_.weighting == Weighting::at_source) {
     sum_.weights = upload_by_pick([&](int token, int k) { return model_.result_weight(rank_, token, k); });
   }
-  if (scenario_.pick_values) sum_.pick_values = inputs_.emplace_back(machine_.array(Type::float32, tokens, scenario_.picks));
+  if (scenario_.pick_values)
+    sum_.pick_values = inputs_.emplace_back(machine_.array(Type::float32, tokens, scenario_.picks));
   sum_.round_once = scenario_.round_once;
   spoil_sum();
 }
@@ -123,7 +132,8 @@ void Trial::run_experts(const Route& route, bool in_pool) {
 
   const Type type = scenario_.sum_type;
   const int columns = scenario_.sum_columns();
-  results_ = {in_pool ? group_.allocate(type, route.rows, columns, machine_.stream()) : machine_.array(type, route.rows, columns)};
+  results_ = {in_pool ? group_.allocate(type, route.rows, columns, machine_.stream())
+                      : machine_.array(type, route.rows, columns)};
   auto* const base = static_cast<std::byte*>(results_[0].data);
   machine_.fill(base, kNan, route.rows * row_bytes);
   // Most of a worst-case output is unused, so only the runs of real rows are uploaded.
@@ -142,7 +152,8 @@ void Trial::run_experts(const Route& route, bool in_pool) {
     expert_rows_.weights = results_.emplace_back(machine_.upload(weights, Type::float32, route.rows, 1));
   }
   if (scenario_.pick_values) {
-    expert_rows_.pick_values = results_.emplace_back(machine_.upload(values, Type::float32, route.rows, value_columns));
+    expert_rows_.pick_values =
+        results_.emplace_back(machine_.upload(values, Type::float32, route.rows, value_columns));
   }
 }
 

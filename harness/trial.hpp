@@ -1,5 +1,5 @@
-// One rank's part in a scenario: puts the arguments on the device, and compares every element of the results with
-// the model. The caller makes the calls, so it may split them, capture them or time them.
+// One rank's part in a scenario: puts the arguments on the device, and compares every element of the results
+// with the model. The caller makes the calls, so it may split them, capture them or time them.
 #pragma once
 
 #include "harness/machine.hpp"
@@ -34,7 +34,8 @@ class Trial {
 
  private:
   // Rows that `row(index)` gives, with the scenario's gap between them.
-  View upload_rows(Type type, int rows, int columns, const std::function<std::span<const std::byte>(int)>& row);
+  View upload_rows(Type type, int rows, int columns,
+                   const std::function<std::span<const std::byte>(int)>& row);
   template <class T>
   View upload(const std::vector<T>& values, Type type, std::int64_t rows, std::int64_t columns);
   View upload_by_pick(const std::function<float(int token, int k)>& value);

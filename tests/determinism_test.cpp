@@ -68,14 +68,15 @@ TEST_P(GpuOnly, TheCpuGivesTheSameBits) {
   });
 }
 
-// Each round's tokens are a new window on one long tape, so no row ever lands where it lay before. A missing fence
-// shows as a stale one.
+// Each round's tokens are a new window on one long tape, so no row ever lands where it lay before. A missing
+// fence shows as a stale one.
 class Rounds {
  public:
   static constexpr int kRanks = 4;
   static constexpr int kRounds = 1000;
 
-  Rounds(Rank& r, Group& group) : r_(r), group_(group), scenario_(scattered(std::vector(kRanks, kTokens), 256, 2, 1, 0)) {
+  Rounds(Rank& r, Group& group)
+      : r_(r), group_(group), scenario_(scattered(std::vector(kRanks, kTokens), 256, 2, 1, 0)) {
     for (std::int64_t i = 0; i < kTokens * kHidden + start(kRounds, kRanks); ++i) {
       const auto bits = static_cast<std::uint16_t>(0x3000 + harness::hash({i}) % 0x1000);
       tape_.push_back(bits);
@@ -93,20 +94,24 @@ class Rounds {
   void check(int round) {
     const bool compact = round % 2 == 0;
     const Launch launch = r_.launch(round / 2 % 2 == 0 ? Delivery::automatic : Delivery::staged);
-    const ConstView x{static_cast<std::uint16_t*>(tape_on_device_.data) + start(round, r_.rank), Type::bfloat16, kTokens, kHidden};
-    const Received received =
-        group_.dispatch({.rows = x}, {.picks = picks_, .experts = 256, .layout = compact ? Layout::compact : Layout::expanded}, launch);
+    const ConstView x{static_cast<std::uint16_t*>(tape_on_device_.data) + start(round, r_.rank),
+                      Type::bfloat16, kTokens, kHidden};
+    const Received received = group_.dispatch(
+        {.rows = x},
+        {.picks = picks_, .experts = 256, .layout = compact ? Layout::compact : Layout::expanded}, launch);
     group_.combine({.rows = received.rows}, received.route, {.out = out_}, launch);
 
     const auto rows = r_.machine->read(received.rows.data, received.rows.rows * kRowBytes);
     for (const harness::Model::Arrival& arrival : arrivals_[round % 2]) {
       for (const int row : arrival.rows) {
-        if (row >= 0) expect_row(rows, row, tape_, start(round, arrival.source) + arrival.token * kHidden, round);
+        if (row >= 0)
+          expect_row(rows, row, tape_, start(round, arrival.source) + arrival.token * kHidden, round);
       }
     }
     const auto sums = r_.machine->read(out_.data, kTokens * kRowBytes);
     for (int token = 0; token < kTokens; ++token) {
-      const bool one_row = compact && scenario_.id(r_.rank, token, 0) / 64 == scenario_.id(r_.rank, token, 1) / 64;
+      const bool one_row =
+          compact && scenario_.id(r_.rank, token, 0) / 64 == scenario_.id(r_.rank, token, 1) / 64;
       expect_row(sums, token, one_row ? tape_ : doubled_, start(round, r_.rank) + token * kHidden, round);
     }
   }
@@ -118,8 +123,10 @@ class Rounds {
 
   static std::int64_t start(int round, int rank) { return 8 * (std::int64_t{round} * kRanks + rank); }
 
-  static void expect_row(std::span<const std::byte> rows, int row, const std::vector<std::uint16_t>& tape, std::int64_t at, int round) {
-    harness::expect_bytes(rows.subspan(row * kRowBytes, kRowBytes), std::as_bytes(std::span(tape).subspan(at, kHidden)), "a row of round", round);
+  static void expect_row(std::span<const std::byte> rows, int row, const std::vector<std::uint16_t>& tape,
+                         std::int64_t at, int round) {
+    harness::expect_bytes(rows.subspan(row * kRowBytes, kRowBytes),
+                          std::as_bytes(std::span(tape).subspan(at, kHidden)), "a row of round", round);
   }
 
   Rank& r_;

@@ -50,13 +50,15 @@ TEST_P(Suite, ARankThatSendsAndNeverReceives) {
     if (r.rank == 1) sent = group.send_dispatch(trial.tokens(), trial.routing(), r.launch());
     r.barrier();
     if (r.rank == 0) {
-      EXPECT_THAT(r.failure_of<Timeout>(group, 1, [&] { group.dispatch(trial.tokens(), trial.routing(), r.launch()); }),
+      EXPECT_THAT(r.failure_of<Timeout>(group, 1,
+                                        [&] { group.dispatch(trial.tokens(), trial.routing(), r.launch()); }),
                   HasSubstr("rank 1 did not take the rows sent to it"));
     }
     expect_device_to_work(r);
     group.reset();
     if (r.rank == 1) {
-      EXPECT_THAT([&] { sent.pending.receive(); }, testing::ThrowsMessage<InvalidArgument>(HasSubstr("was reset")));
+      EXPECT_THAT([&] { sent.pending.receive(); },
+                  testing::ThrowsMessage<InvalidArgument>(HasSubstr("was reset")));
     }
     trial.round_trip(r.launch());
   });
@@ -72,8 +74,10 @@ TEST_P(Suite, ACombineThatTimesOutLeavesNan) {
     if (r.rank == 0) {
       const View out = trial.sum().out;
       r.machine->fill(out.data, std::byte{}, out.rows * trial.scenario().sum_bytes());
-      r.failure_of<Timeout>(group, 1, [&] { group.combine(trial.expert_rows(), received.route, trial.sum(), r.launch()); });
-      EXPECT_EQ(r.machine->download<std::uint16_t>(out), std::vector<std::uint16_t>(out.rows * out.columns, 0xffff));
+      r.failure_of<Timeout>(
+          group, 1, [&] { group.combine(trial.expert_rows(), received.route, trial.sum(), r.launch()); });
+      EXPECT_EQ(r.machine->download<std::uint16_t>(out),
+                std::vector<std::uint16_t>(out.rows * out.columns, 0xffff));
     }
     r.barrier();
   });
@@ -89,7 +93,8 @@ TEST_P(GpuOnly, AProgramThatOnlyReplaysHearsOfATimeout) {
     scenario.max_tokens = 4;
     Trial trial(scenario, group, *r.machine);
     Received received;
-    const auto graph = r.machine->capture([&] { received = group.dispatch(trial.tokens(), trial.routing(), r.launch()); });
+    const auto graph =
+        r.machine->capture([&] { received = group.dispatch(trial.tokens(), trial.routing(), r.launch()); });
     r.barrier();
     graph();
     trial.check(received);

@@ -5,7 +5,10 @@
 namespace ferry::test {
 
 Rank::Rank(const Membership& place, Device device)
-    : rank(place.rank), membership(place), machine(harness::Machine::open(device, place.rank)), options(machine->options()) {
+    : rank(place.rank),
+      membership(place),
+      machine(harness::Machine::open(device, place.rank)),
+      options(machine->options()) {
   options.timeout = std::chrono::seconds(30);
   options.log = [this](std::string_view line) {
     const std::lock_guard lock(log_mutex_);
@@ -22,11 +25,13 @@ void Rank::check_both_ways(Group& group, const Scenario& scenario) const {
   Trial trial(scenario, group, *machine);
   trial.round_trip(launch(Delivery::staged));
 
-  const Received received = group.dispatch(trial.tokens(), trial.routing(), launch(Delivery::direct), trial.outputs());
+  const Received received =
+      group.dispatch(trial.tokens(), trial.routing(), launch(Delivery::direct), trial.outputs());
   trial.check(received);
   trial.run_experts(received.route, true);
   const bool pulled = scenario.layout == Layout::compact && scenario.weighting == Weighting::none;
-  group.combine(trial.expert_rows(), received.route, trial.sum(), launch(pulled ? Delivery::direct : Delivery::automatic));
+  group.combine(trial.expert_rows(), received.route, trial.sum(),
+                launch(pulled ? Delivery::direct : Delivery::automatic));
   trial.check_sum();
   group.check();
 }
@@ -60,7 +65,8 @@ Scenario scattered(const std::vector<int>& tokens, int experts, int picks, std::
     Ids& ids = scenario.ids.emplace_back();
     for (std::int64_t i = 0; i < std::int64_t{count} * picks; ++i) {
       const std::uint64_t noise = harness::hash({seed, rank, i});
-      ids.push_back(harness::unit(noise) < none ? -1 : static_cast<std::int64_t>(noise % 1'000'003 % experts));
+      ids.push_back(harness::unit(noise) < none ? -1
+                                                : static_cast<std::int64_t>(noise % 1'000'003 % experts));
     }
   }
   return scenario;

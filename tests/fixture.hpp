@@ -47,7 +47,8 @@ class Rank {
   void check_both_ways(Group& group, const Scenario& scenario) const;
   void check_every_layout(Group& group, Scenario scenario) const;
 
-  // `call` must fail with an `Expected` that blames `culprit`: at once, or when the device has run it. Returns its text.
+  // `call` must fail with an `Expected` that blames `culprit`: at once, or when the device has run it.
+  // Returns its text.
   template <class Expected>
   std::string failure_of(Group& group, int culprit, const std::function<void()>& call) const {
     try {
@@ -85,8 +86,10 @@ class GpuOnly : public Suite {};
 // Tests of what only a CPU can do.
 class CpuOnly : public Suite {};
 
-// Rank r has `tokens[r]` tokens. Each pick is -1 with probability `none`, and otherwise any expert, repeats included.
-Scenario scattered(const std::vector<int>& tokens, int experts, int picks, std::int64_t seed = 1, double none = 0.1);
+// Rank r has `tokens[r]` tokens. Each pick is -1 with probability `none`, and otherwise any expert, repeats
+// included.
+Scenario scattered(const std::vector<int>& tokens, int experts, int picks, std::int64_t seed = 1,
+                   double none = 0.1);
 
 // Every token of every rank makes the same picks.
 Scenario uniform(const std::vector<int>& tokens, int experts, const Ids& picks);

@@ -1,4 +1,5 @@
-// Calls in CUDA graphs. On the CPU a replay makes the calls again, which checks the same outputs of fixed size.
+// Calls in CUDA graphs. On the CPU a replay makes the calls again, which checks the same outputs of fixed
+// size.
 #include <map>
 
 #include "tests/fixture.hpp"
@@ -112,7 +113,9 @@ TEST_P(Suite, ASmallReplayClearsTheTailOfALargeOne) {
       std::vector<std::shared_ptr<void>> arrays(16);
       for (std::shared_ptr<void>& array : arrays) array = r.machine->allocate(kBytes);
       std::size_t next = 0;
-      const Allocator allocator = [&](std::size_t bytes, bool) { return bytes <= kBytes ? arrays.at(next++) : nullptr; };
+      const Allocator allocator = [&](std::size_t bytes, bool) {
+        return bytes <= kBytes ? arrays.at(next++) : nullptr;
+      };
       Step large(r, group, bounded({64, 64}, 64, layout, 1), true, allocator);
       next = 0;
       Step small(r, group, bounded({1, 1}, 64, layout, 2), true, allocator);
@@ -161,7 +164,8 @@ TEST_P(GpuOnly, MemoryThatAGraphUsesGoesToNoOneElse) {
       }
     };
     const std::function<void()> graph = r.machine->capture(layers);
-    EXPECT_LE(group.memory().pool_mapped, std::size_t{2} << 20) << "the layers of one graph share their memory";
+    EXPECT_LE(group.memory().pool_mapped, std::size_t{2} << 20)
+        << "the layers of one graph share their memory";
 
     Trial other(bounded({16, 16}, 16, Layout::expanded, 2), group, *r.machine);
     std::vector<Received> kept(4);
@@ -175,7 +179,8 @@ TEST_P(GpuOnly, MemoryThatAGraphUsesGoesToNoOneElse) {
 TEST_P(GpuOnly, AGroupCannotBeBuiltDuringCapture) {
   run(2, [](Rank& r) {
     const auto graph = r.machine->capture([&] {
-      EXPECT_THAT([&] { static_cast<void>(r.group()); }, testing::ThrowsMessage<InvalidArgument>(HasSubstr("build it first")));
+      EXPECT_THAT([&] { static_cast<void>(r.group()); },
+                  testing::ThrowsMessage<InvalidArgument>(HasSubstr("build it first")));
     });
     r.barrier();
     // Not told of the stream, it finds out from the driver.

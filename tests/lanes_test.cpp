@@ -19,7 +19,8 @@ TEST_P(Suite, ThreeSendsBeforeAnyReceive) {
   run(3, [](Rank& r) {
     Group group = r.group();
     std::deque<Trial> trials;
-    for (const Layout layout : kLayouts) trials.emplace_back(micro_batch({33, 0, 12}, layout, std::ssize(trials)), group, *r.machine);
+    for (const Layout layout : kLayouts)
+      trials.emplace_back(micro_batch({33, 0, 12}, layout, std::ssize(trials)), group, *r.machine);
 
     // The ranks send one after another: a send that waited for a peer would never return.
     const auto in_turn = [&](const std::function<void()>& send) {
@@ -31,7 +32,8 @@ TEST_P(Suite, ThreeSendsBeforeAnyReceive) {
     };
     std::vector<Sent> sent;
     in_turn([&] {
-      for (Trial& trial : trials) sent.push_back(group.send_dispatch(trial.tokens(), trial.routing(), r.launch()));
+      for (Trial& trial : trials)
+        sent.push_back(group.send_dispatch(trial.tokens(), trial.routing(), r.launch()));
     });
     EXPECT_THAT([&] { group.dispatch(trials[0].tokens(), trials[0].routing(), r.launch()); },
                 testing::ThrowsMessage<InvalidArgument>(HasSubstr("all 3 lanes have a receive pending")));
@@ -46,7 +48,8 @@ TEST_P(Suite, ThreeSendsBeforeAnyReceive) {
     std::vector<Pending> pending;
     in_turn([&] {
       for (int i = 0; i < 3; ++i) {
-        pending.push_back(group.send_combine(trials[i].expert_rows(), sent[i].received.route, trials[i].sum(), r.launch()));
+        pending.push_back(
+            group.send_combine(trials[i].expert_rows(), sent[i].received.route, trials[i].sum(), r.launch()));
       }
     });
     for (int i = 0; i < 3; ++i) pending[(2 * i + r.rank) % 3].receive();
@@ -71,7 +74,8 @@ TEST_P(Suite, ASplitCallMeetsAWholeOne) {
     trial.run_experts(received.route, false);
     Pending pending = group.send_combine(trial.expert_rows(), received.route, trial.sum(), r.launch());
     // What was sent is staged, so its memory is free again.
-    r.machine->fill(const_cast<void*>(trial.expert_rows().rows.data), std::byte{}, received.route.rows * scenario.sum_bytes());
+    r.machine->fill(const_cast<void*>(trial.expert_rows().rows.data), std::byte{},
+                    received.route.rows * scenario.sum_bytes());
     pending.receive();
     pending.receive();
     trial.check_sum();
@@ -92,9 +96,11 @@ class MicroBatch {
   }
 
   void layer() {
-    const Received& received = received_.emplace_back(group_.dispatch(trial_.tokens(), trial_.routing(), launch_));
+    const Received& received =
+        received_.emplace_back(group_.dispatch(trial_.tokens(), trial_.routing(), launch_));
     Sum sum = trial_.sum();
-    sum.out = sums_.emplace_back(group_.allocate(sum.out.type, sum.out.rows, sum.out.columns, launch_.stream));
+    sum.out =
+        sums_.emplace_back(group_.allocate(sum.out.type, sum.out.rows, sum.out.columns, launch_.stream));
     group_.combine(trial_.expert_rows(), received.route, sum, launch_);
   }
 
@@ -119,8 +125,10 @@ TEST_P(Suite, TwoMicroBatchesOnTwoStreams) {
   run(2, [](Rank& r) {
     Group group = r.group();
     for (const bool named : {false, true}) {
-      MicroBatch a(r, group, micro_batch({33, 33}, Layout::compact, 1), named ? std::optional(0) : std::nullopt);
-      MicroBatch b(r, group, micro_batch({0, 0}, Layout::compact, 2), named ? std::optional(1) : std::nullopt);
+      MicroBatch a(r, group, micro_batch({33, 33}, Layout::compact, 1),
+                   named ? std::optional(0) : std::nullopt);
+      MicroBatch b(r, group, micro_batch({0, 0}, Layout::compact, 2),
+                   named ? std::optional(1) : std::nullopt);
       for (int layer = 0; layer < 100; ++layer) {
         a.layer();
         b.layer();
@@ -155,11 +163,15 @@ TEST_P(Suite, ALaneThatCannotBeHadIsAnErrorAtOnce) {
     Group group = r.group();
     Trial trial(micro_batch({3}, Layout::compact, 1), group, *r.machine);
     const auto dispatch_in = [&](int lane) {
-      return [&, lane] { group.dispatch(trial.tokens(), trial.routing(), {.stream = r.machine->stream(), .lane = lane}); };
+      return [&, lane] {
+        group.dispatch(trial.tokens(), trial.routing(), {.stream = r.machine->stream(), .lane = lane});
+      };
     };
     Sent sent = group.send_dispatch(trial.tokens(), trial.routing(), r.launch());
-    EXPECT_THAT(dispatch_in(0), testing::ThrowsMessage<InvalidArgument>(HasSubstr("lane 0 has a receive pending")));
-    EXPECT_THAT(dispatch_in(3), testing::ThrowsMessage<InvalidArgument>(HasSubstr("no lane 3; the group has 3")));
+    EXPECT_THAT(dispatch_in(0),
+                testing::ThrowsMessage<InvalidArgument>(HasSubstr("lane 0 has a receive pending")));
+    EXPECT_THAT(dispatch_in(3),
+                testing::ThrowsMessage<InvalidArgument>(HasSubstr("no lane 3; the group has 3")));
     trial.round_trip(r.launch());
     sent.pending.receive();
     trial.check(sent.received);

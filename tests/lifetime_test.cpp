@@ -63,7 +63,8 @@ TEST_P(Suite, RanksLeaveInAnyOrder) {
       const Received received = trial.round_trip(r.launch(), true);
 
       std::this_thread::sleep_for(std::chrono::milliseconds(100 * ((r.rank + 3 - first) % 3)));
-      EXPECT_NE(group.allocate(Type::byte, 8 << 20, 1).data, nullptr) << "the pool grows without the ranks that left";
+      EXPECT_NE(group.allocate(Type::byte, 8 << 20, 1).data, nullptr)
+          << "the pool grows without the ranks that left";
       group.close();
       group.close();
       EXPECT_THROW(group.check(), InvalidArgument);

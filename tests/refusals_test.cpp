@@ -25,7 +25,9 @@ class Refusals {
 
   // The culprit's host finds the fault, and its peers hear of it.
   void expect_objection(const std::function<void()>& call, const testing::Matcher<std::string>& text) {
-    expect(r_.rank == kCulprit ? r_.failure_of<InvalidArgument>(group_, kCulprit, call) : r_.failure_of<Refused>(group_, kCulprit, call), text);
+    expect(r_.rank == kCulprit ? r_.failure_of<InvalidArgument>(group_, kCulprit, call)
+                               : r_.failure_of<Refused>(group_, kCulprit, call),
+           text);
   }
 
   // The headers show the fault.
@@ -64,7 +66,8 @@ class Refusals {
   }
 
   void expect(const std::string& message, const testing::Matcher<std::string>& text) {
-    EXPECT_THAT(message, AllOf(testing::StartsWith(fmt::format("ferry: rank {}: ", r_.rank)), HasSubstr("refused: rank 1 "), text));
+    EXPECT_THAT(message, AllOf(testing::StartsWith(fmt::format("ferry: rank {}: ", r_.rank)),
+                               HasSubstr("refused: rank 1 "), text));
     trial_.round_trip(r_.launch());
   }
 
@@ -82,8 +85,9 @@ TEST_P(Suite, BadIds) {
         ids[7 * 4 + 2] = id;
         ids.back() = 99;  // only the first is named
         const Array picks = r.machine->upload(ids, Type::int64, 100, 4);
-        test.expect_refusal(test.dispatch([&](Arguments& a) { a.routing.picks = picks; }),
-                            HasSubstr(fmt::format("passed picks[7][2] = {}; an id must be -1, or from 0 to 31", id)));
+        test.expect_refusal(
+            test.dispatch([&](Arguments& a) { a.routing.picks = picks; }),
+            HasSubstr(fmt::format("passed picks[7][2] = {}; an id must be -1, or from 0 to 31", id)));
       }
     }
   });
@@ -96,7 +100,9 @@ TEST_P(Suite, ABadIdDeepInALargeBatch) {
     Trial trial(scenario, group, *r.machine);
     if (r.rank == kCulprit) scenario.ids[kCulprit][4001 * 4 + 1] = scenario.ids[kCulprit][4900 * 4 + 3] = -7;
     const Array picks = r.machine->upload(scenario.ids[r.rank], Type::int64, 5000, 4);
-    EXPECT_THAT(r.failure_of<Refused>(group, kCulprit, [&] { group.dispatch(trial.tokens(), {.picks = picks, .experts = 32}, r.launch()); }),
+    EXPECT_THAT(r.failure_of<Refused>(
+                    group, kCulprit,
+                    [&] { group.dispatch(trial.tokens(), {.picks = picks, .experts = 32}, r.launch()); }),
                 HasSubstr("picks[4001][1] = -7"));
     trial.round_trip(r.launch());
   });
@@ -112,11 +118,13 @@ TEST_P(Suite, OverCapacity) {
       a.tokens = large.tokens();
       a.routing.picks = large.routing().picks;
     };
-    test.expect_objection(test.dispatch(pass_129), HasSubstr("passed 129 tokens, capacity is 128; raise max_tokens"));
+    test.expect_objection(test.dispatch(pass_129),
+                          HasSubstr("passed 129 tokens, capacity is 128; raise max_tokens"));
     test.expect_refusal(test.dispatch([&](Arguments& a) {
       pass_129(a);
       a.routing.max_tokens = 200;
-    }), HasSubstr("passed 129 tokens, capacity on rank 0 is 128"));
+    }),
+                        HasSubstr("passed 129 tokens, capacity on rank 0 is 128"));
 
     for (const Layout layout : kLayouts) {
       Refusals small(r, layout, 128);
@@ -133,24 +141,35 @@ TEST_P(Suite, BadDispatchArguments) {
       test.expect_objection(test.dispatch(spoil), HasSubstr(text));
     };
     expect([](Arguments& a) { a.tokens.rows.data = nullptr; }, "a null pointer for rows");
-    expect([](Arguments& a) { a.tokens.rows.column_stride = 2; }, "rows with strides (64, 2); expected contiguous rows");
+    expect([](Arguments& a) { a.tokens.rows.column_stride = 2; },
+           "rows with strides (64, 2); expected contiguous rows");
     expect([](Arguments& a) { a.tokens.rows.columns = 0; }, "0 for the columns of rows");
-    expect([](Arguments& a) { a.tokens.weights = {a.tokens.rows.data, Type::float16, 100, 4}; }, "weights of type float16; expected float32");
-    expect([](Arguments& a) { a.tokens.scales = {a.tokens.rows.data, Type::float32, 99, 2}; }, "scales of shape [99, 2]; expected [100, any]");
+    expect([](Arguments& a) { a.tokens.weights = {a.tokens.rows.data, Type::float16, 100, 4}; },
+           "weights of type float16; expected float32");
+    expect([](Arguments& a) { a.tokens.scales = {a.tokens.rows.data, Type::float32, 99, 2}; },
+           "scales of shape [99, 2]; expected [100, any]");
     expect([](Arguments& a) { a.routing.picks.type = Type::float32; }, "picks of type float32");
-    expect([](Arguments& a) { a.routing.picks.columns = 65; }, "65 for the columns of picks; expected 1 to 64");
+    expect([](Arguments& a) { a.routing.picks.columns = 65; },
+           "65 for the columns of picks; expected 1 to 64");
     expect([](Arguments& a) { a.routing.experts = 8193; }, "8193 for experts; expected 1 to 8192");
     expect([](Arguments& a) { a.routing.alignment = 0; }, "0 for alignment");
     expect([](Arguments& a) { a.launch.sms = 999; }, "999 for sms");
-    expect([&](Arguments& a) { a.routing.placement = test.group().place(std::vector{0, 1}); }, "a placement of 2 experts");
+    expect([&](Arguments& a) { a.routing.placement = test.group().place(std::vector{0, 1}); },
+           "a placement of 2 experts");
     // These two come to light only after the counts have been exchanged.
-    expect([&](Arguments& a) {
-      a.launch.delivery = Delivery::direct;
-      a.outputs.allocator = [&](std::size_t bytes, bool) { return r.machine->allocate(bytes); };
-    }, "rows that are not in the pool");
-    expect([&](Arguments& a) {
-      a.outputs.allocator = [&](std::size_t bytes, bool rows) { return rows ? nullptr : r.machine->allocate(bytes); };
-    }, "a null pointer for the allocator's memory");
+    expect(
+        [&](Arguments& a) {
+          a.launch.delivery = Delivery::direct;
+          a.outputs.allocator = [&](std::size_t bytes, bool) { return r.machine->allocate(bytes); };
+        },
+        "rows that are not in the pool");
+    expect(
+        [&](Arguments& a) {
+          a.outputs.allocator = [&](std::size_t bytes, bool rows) {
+            return rows ? nullptr : r.machine->allocate(bytes);
+          };
+        },
+        "a null pointer for the allocator's memory");
   });
 }
 
@@ -165,9 +184,12 @@ TEST_P(Suite, BadCombineArguments) {
     expect([](ExpertRows&, Route& route, Sum&) { route = {}; }, "a route that no dispatch has made");
     expect([](ExpertRows&, Route& route, Sum&) { route.rank = 0; }, "the route of rank 0 of 3");
     expect([](ExpertRows&, Route&, Sum& sum) { sum.out.row_stride = 8; }, "its elements overlap");
-    expect([](ExpertRows&, Route&, Sum& sum) { sum.biases[1] = {sum.out.data, Type::float16, 100, 64}; }, "biases[1] of type float16");
-    expect([](ExpertRows&, Route&, Sum& sum) { sum.weights = {sum.out.data, Type::float32, 100, 4}; }, "with the compact layout");
-    expect([](ExpertRows&, Route&, Sum& sum) { sum.pick_values = {sum.out.data, Type::float32, 100, 4}; }, "only one of");
+    expect([](ExpertRows&, Route&, Sum& sum) { sum.biases[1] = {sum.out.data, Type::float16, 100, 64}; },
+           "biases[1] of type float16");
+    expect([](ExpertRows&, Route&, Sum& sum) { sum.weights = {sum.out.data, Type::float32, 100, 4}; },
+           "with the compact layout");
+    expect([](ExpertRows&, Route&, Sum& sum) { sum.pick_values = {sum.out.data, Type::float32, 100, 4}; },
+           "only one of");
   });
 }
 
@@ -188,16 +210,21 @@ TEST_P(Suite, RanksInDifferentCalls) {
     test.expect_refusal(r.rank == kCulprit ? combine : dispatch,
                         HasSubstr("rank 1 is in combine, while rank 0 (like 1 more) is in dispatch"));
 
-    const auto expect = [&](const std::function<void(Arguments&)>& spoil, const char* theirs, const char* ours) {
-      test.expect_refusal(test.dispatch(spoil), AllOf(HasSubstr(fmt::format("rank 1 {}, while", theirs)), HasSubstr(ours)));
+    const auto expect = [&](const std::function<void(Arguments&)>& spoil, const char* theirs,
+                            const char* ours) {
+      test.expect_refusal(test.dispatch(spoil),
+                          AllOf(HasSubstr(fmt::format("rank 1 {}, while", theirs)), HasSubstr(ours)));
     };
-    expect([](Arguments& a) { a.tokens.rows.columns = 32; }, "passed rows of 32 x bfloat16", "passed rows of 64 x bfloat16");
+    expect([](Arguments& a) { a.tokens.rows.columns = 32; }, "passed rows of 32 x bfloat16",
+           "passed rows of 64 x bfloat16");
     expect([](Arguments& a) { a.tokens.weights.reset(); }, "passed no weights", "passed weights");
     expect([](Arguments& a) { a.routing.experts = 33; }, "passed 33 experts", "passed 32 experts");
-    expect([](Arguments& a) { a.routing.layout = Layout::compact; }, "asked for the compact layout", "the expanded layout");
+    expect([](Arguments& a) { a.routing.layout = Layout::compact; }, "asked for the compact layout",
+           "the expanded layout");
 
     const Route earlier = test.trial().round_trip(r.launch()).route;
-    test.expect_refusal(test.combine([&](ExpertRows&, Route& route, Sum&) { route = earlier; }), HasSubstr("passed the route of dispatch "));
+    test.expect_refusal(test.combine([&](ExpertRows&, Route& route, Sum&) { route = earlier; }),
+                        HasSubstr("passed the route of dispatch "));
   });
 }
 
@@ -222,8 +249,9 @@ TEST_P(Suite, ARefusedCallLeavesNothingThatLooksLikeRows) {
 
     const Sum& sum = trial.sum();
     r.machine->fill(sum.out.data, std::byte{}, sum.out.rows * scenario.sum_bytes());
-    EXPECT_THAT(r.failure_of<Refused>(group, 0, [&] { group.combine(trial.expert_rows(), route, sum, r.launch()); }),
-                HasSubstr("the route of a dispatch that failed"));
+    EXPECT_THAT(
+        r.failure_of<Refused>(group, 0, [&] { group.combine(trial.expert_rows(), route, sum, r.launch()); }),
+        HasSubstr("the route of a dispatch that failed"));
     const std::vector<std::uint16_t> out = r.machine->download<std::uint16_t>(sum.out);
     EXPECT_THAT(out, AllOf(testing::SizeIs(6 * 64), testing::Each(testing::Truly([](std::uint16_t bits) {
                              return std::isnan(harness::value_of(bits, Type::bfloat16));

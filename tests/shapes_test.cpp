@@ -117,7 +117,8 @@ TEST_P(Suite, EmptyRanks) {
 std::vector<std::uint16_t> bfloat16_of(const std::vector<float>& values) {
   std::vector<std::uint16_t> bits;
   bits.reserve(values.size());
-  for (const float value : values) bits.push_back(static_cast<std::uint16_t>(harness::bits_of(value, Type::bfloat16)));
+  for (const float value : values)
+    bits.push_back(static_cast<std::uint16_t>(harness::bits_of(value, Type::bfloat16)));
   return bits;
 }
 
@@ -130,10 +131,12 @@ std::vector<std::uint16_t> echo(Rank& r, Group& group, const std::vector<float>&
   const Array w = r.machine->upload(weights, Type::float32, tokens, picks);
   const Array id = r.machine->upload(ids, Type::int64, tokens, picks);
   const Array out = r.machine->array(Type::bfloat16, tokens, 8);
-  const Received received = group.dispatch({.rows = x, .weights = w}, {.picks = id, .experts = 8, .layout = layout}, r.launch());
+  const Received received =
+      group.dispatch({.rows = x, .weights = w}, {.picks = id, .experts = 8, .layout = layout}, r.launch());
   ExpertRows results{.rows = received.rows};
   Sum sum{.out = out};
-  (weighting == Weighting::at_expert ? results.weights : sum.weights) = weighting == Weighting::at_expert ? received.weights : w;
+  (weighting == Weighting::at_expert ? results.weights : sum.weights) =
+      weighting == Weighting::at_expert ? received.weights : w;
   group.combine(results, received.route, sum, r.launch());
   return r.machine->download<std::uint16_t>(out);
 }
@@ -144,7 +147,8 @@ TEST_P(Suite, RepeatedAndMissingPicks) {
     const std::vector<float> row{1, -2.5F, 3.140625F, 0, 1e10F, -1e-10F, 255, static_cast<float>(r.rank)};
     for (const Layout layout : {Layout::expanded, Layout::slabs}) {
       for (const Weighting weighting : {Weighting::at_expert, Weighting::at_source}) {
-        EXPECT_EQ(echo(r, group, row, {3, 3, -1, 5}, {0.25F, 0.25F, 9, 0.5F}, layout, weighting), bfloat16_of(row));
+        EXPECT_EQ(echo(r, group, row, {3, 3, -1, 5}, {0.25F, 0.25F, 9, 0.5F}, layout, weighting),
+                  bfloat16_of(row));
       }
     }
     r.check_every_layout(group, uniform({5, 5}, 8, {3, 3, -1, 5}));
@@ -224,7 +228,9 @@ Scenario random_scenario(int ranks, std::int64_t seed) {
   Scenario s = scattered(tokens, experts, picks, seed, dice.among({0.0, 0.1, 0.8}));
   for (int e = dice.chance() ? 0 : experts; e < experts; ++e) s.owners.push_back(dice.below(ranks));
 
-  const auto width = [&] { return most > 20 ? dice.among({8, 33, 64, 200}) : dice.among({3, 136, 1031, 2048, 9008}); };
+  const auto width = [&] {
+    return most > 20 ? dice.among({8, 33, 64, 200}) : dice.among({3, 136, 1031, 2048, 9008});
+  };
   s.id_type = dice.among({Type::int32, Type::int64});
   s.row_type = dice.among({Type::byte, Type::bfloat16, Type::float32});
   s.hidden = width();
@@ -238,7 +244,8 @@ Scenario random_scenario(int ranks, std::int64_t seed) {
   if (s.layout == Layout::slabs && s.max_tokens > 0) {
     for (int rank = 0; rank < ranks; ++rank) {  // repeated picks can overfill a slab of the default size
       const harness::Model model(s, rank);
-      for (const int count : model.expert_counts()) s.max_rows = std::max<std::int64_t>(s.max_rows, count + 1);
+      for (const int count : model.expert_counts())
+        s.max_rows = std::max<std::int64_t>(s.max_rows, count + 1);
     }
   }
   s.zero_padding = dice.chance();
@@ -262,7 +269,8 @@ void check_random_scenario(Rank& r, Group& group, std::int64_t seed) {
   scenario.sync = dice.below(3) == 0;
   Trial trial(scenario, group, *r.machine);
   // Arrays of their own, so that the sanitizers see a write past the end.
-  if (dice.below(3) == 0) trial.outputs().allocator = [&](std::size_t bytes, bool) { return r.machine->allocate(bytes); };
+  if (dice.below(3) == 0)
+    trial.outputs().allocator = [&](std::size_t bytes, bool) { return r.machine->allocate(bytes); };
   Launch launch = r.launch(dice.among({Delivery::automatic, Delivery::automatic, Delivery::staged}));
   launch.sms = dice.below(r.on_gpu() ? 12 : 4);
   try {
@@ -322,13 +330,15 @@ TEST_P(Large, OffsetsPast32Bits) {
     const harness::Model model(scenario, r.rank);
     const auto batch_of = [&](int source, int first) {
       std::vector<std::byte> rows(kBatch * kRowBytes);
-      for (int i = 0; i < kBatch; ++i) std::memcpy(&rows[i * kRowBytes], model.result(source, first + i, 0).data(), kRowBytes);
+      for (int i = 0; i < kBatch; ++i)
+        std::memcpy(&rows[i * kRowBytes], model.result(source, first + i, 0).data(), kRowBytes);
       return rows;
     };
     const auto expect_rows = [&](const void* data, std::int64_t first_row, int source) {
       for (int first = 0; first < kTokens; first += kBatch) {
         const auto* const rows = static_cast<const std::byte*>(data) + (first_row + first) * kRowBytes;
-        harness::expect_bytes(r.machine->read(rows, kBatch * kRowBytes), batch_of(source, first), "the batch at row", first_row + first);
+        harness::expect_bytes(r.machine->read(rows, kBatch * kRowBytes), batch_of(source, first),
+                              "the batch at row", first_row + first);
       }
     };
 
@@ -337,10 +347,13 @@ TEST_P(Large, OffsetsPast32Bits) {
       r.machine->write(static_cast<std::byte*>(x.data) + first * kRowBytes, batch_of(r.rank, first));
     }
     const Array picks = r.machine->upload(scenario.ids[r.rank], Type::int64, kTokens, 1);
-    for (const auto& [layout, delivery] : {std::pair{Layout::compact, Delivery::direct}, {Layout::expanded, Delivery::staged}}) {
-      const Received received = group.dispatch({.rows = x}, {.picks = picks, .experts = 2, .layout = layout}, r.launch(delivery));
+    for (const auto& [layout, delivery] :
+         {std::pair{Layout::compact, Delivery::direct}, {Layout::expanded, Delivery::staged}}) {
+      const Received received =
+          group.dispatch({.rows = x}, {.picks = picks, .experts = 2, .layout = layout}, r.launch(delivery));
       ASSERT_EQ(received.rows.rows, r.rank == 0 ? 2 * kTokens : 0);
-      for (int source = 0; source < 2 && r.rank == 0; ++source) expect_rows(received.rows.data, std::int64_t{source} * kTokens, source);
+      for (int source = 0; source < 2 && r.rank == 0; ++source)
+        expect_rows(received.rows.data, std::int64_t{source} * kTokens, source);
       r.machine->fill(x.data, std::byte{}, kTokens * kRowBytes);
       group.combine({.rows = received.rows}, received.route, {.out = x}, r.launch(delivery));
       expect_rows(x.data, 0, r.rank);

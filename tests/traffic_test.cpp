@@ -22,9 +22,11 @@ void check_traffic(Rank& r, Group& group, const Scenario& scenario, Delivery del
   Trial trial(scenario, group, *r.machine);
   const harness::Model& model = trial.model();
   Received received;
-  const auto out = traffic_of(r, group, [&] { received = group.dispatch(trial.tokens(), trial.routing(), r.launch(delivery)); });
+  const auto out = traffic_of(
+      r, group, [&] { received = group.dispatch(trial.tokens(), trial.routing(), r.launch(delivery)); });
   trial.run_experts(received.route, true);
-  const auto back = traffic_of(r, group, [&] { group.combine(trial.expert_rows(), received.route, trial.sum(), r.launch(delivery)); });
+  const auto back = traffic_of(
+      r, group, [&] { group.combine(trial.expert_rows(), received.route, trial.sum(), r.launch(delivery)); });
   trial.check_sum();
 
   const bool pulled = scenario.layout == Layout::compact && delivery == Delivery::automatic;

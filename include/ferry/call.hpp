@@ -29,7 +29,8 @@ struct Launch {
   Delivery delivery = Delivery::automatic;
 };
 
-/// The receive half of a split call. It holds its lane until `receive`, which the destructor calls if need be.
+/// The receive half of a split call. It holds its lane until `receive`, which the destructor calls if need
+/// be.
 class FERRY_API Pending {
  public:
   using Receive = std::function<void(std::optional<Stream>)>;

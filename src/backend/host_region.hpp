@@ -11,7 +11,8 @@ namespace ferry::backend {
 class HostRegion : public Region {
  public:
   explicit HostRegion(std::size_t capacity)
-      : capacity_(capacity), base_(::mmap(nullptr, capacity, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)) {
+      : capacity_(capacity),
+        base_(::mmap(nullptr, capacity, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)) {
     if (base_ == MAP_FAILED) os::throw_errno("reserve " + std::to_string(capacity) + " bytes of addresses");
   }
   ~HostRegion() override { ::munmap(base_, capacity_); }
@@ -26,7 +27,8 @@ class HostRegion : public Region {
   }
 
   void adopt(std::size_t offset, std::size_t bytes, const os::Descriptor& memory) override {
-    if (::mmap(base() + offset, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, memory.get(), 0) == MAP_FAILED) {
+    if (::mmap(base() + offset, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, memory.get(), 0) ==
+        MAP_FAILED) {
       os::throw_errno("map " + std::to_string(bytes) + " bytes of shared memory");
     }
   }

@@ -37,7 +37,8 @@ FERRY_HD void take_offers(Crew& crew, const CombineCall& call, const Frame& fram
     const bool own = rank == frame.lane.rank;
     Peer& peer = frame.peers[rank];
     peer.way_in = way_between(frame.header(rank), own ? call.pullable : offer.pool_offset != Offer::kStaged);
-    if (peer.way_in == Way::direct) peer.rows = own ? const_cast<byte*>(call.rows.data) : peer.pool + offer.pool_offset;
+    if (peer.way_in == Way::direct)
+      peer.rows = own ? const_cast<byte*>(call.rows.data) : peer.pool + offer.pool_offset;
     peer.row_stride = offer.row_stride;
   }
 }

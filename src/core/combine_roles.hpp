@@ -152,7 +152,8 @@ class Gather {
     const Shape& shape = call_.header.shape;
     // A rank whose rows are pulled sends nothing at all, unless there are notes.
     if (frame_.peers[pick.rank].way_in == Way::direct && !shape.weights) return {.rank = pick.rank};
-    return incoming(frame_, call_.format, pick.rank, piece, shape.each_row ? pick.in_rank : pick.token_in_rank);
+    return incoming(frame_, call_.format, pick.rank, piece,
+                    shape.each_row ? pick.in_rank : pick.token_in_rank);
   }
 
   FERRY_HD void list_terms(Item item, Format::Span bytes) {
@@ -186,7 +187,8 @@ class Gather {
   FERRY_HD void read_notes(i32 token) {
     for (const i32 k : by_lane(agent_, call_.header.shape.picks)) {
       const Pick pick = plan_of(token)[k];
-      call_.out_values.at<float>(token, k) = pick.valid() ? reinterpret_cast<float*>(leg_of(pick, 0).note)[k] : 0;
+      call_.out_values.at<float>(token, k) =
+          pick.valid() ? reinterpret_cast<float*>(leg_of(pick, 0).note)[k] : 0;
     }
   }
 

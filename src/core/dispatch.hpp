@@ -41,7 +41,8 @@ FERRY_HD bool plan_and_publish(Crew& crew, const DispatchCall& call, const Frame
     if (planned.bad_pick != kNoBadPick) {
       header.status = Status::bad_id;
       header.bad_pick = planned.bad_pick;
-      header.bad_id = call.reader.id(planned.bad_pick / header.shape.picks, planned.bad_pick % header.shape.picks);
+      header.bad_id =
+          call.reader.id(planned.bad_pick / header.shape.picks, planned.bad_pick % header.shape.picks);
     }
     publish_counts(crew, call, frame, header);
   }
@@ -89,7 +90,8 @@ FERRY_HD Outcome take_offers(Crew& crew, const DispatchCall& call, const Frame& 
     // A rank can always write its own output in place.
     peer.way_out = way_between(call.header, rank == me || offer.pool_offset != Offer::kStaged);
     peer.way_in = way_between(frame.header(rank), rank == me || call.offer.pool_offset != Offer::kStaged);
-    if (peer.way_out == Way::direct) peer.rows = rank == me ? call.out_rows.data : peer.pool + offer.pool_offset;
+    if (peer.way_out == Way::direct)
+      peer.rows = rank == me ? call.out_rows.data : peer.pool + offer.pool_offset;
     peer.row_stride = offer.row_stride;
     peer.slab_rows = offer.slab_rows;
     peer.messages_out = frame.counts(me).tokens_to(rank);

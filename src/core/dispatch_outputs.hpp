@@ -53,7 +53,8 @@ FERRY_HD void fill_padding(Crew& crew, const DispatchCall& call, const Frame& fr
     }
   }
   if (shape.layout == Layout::slabs) return;
-  const i32 used = shape.layout == Layout::compact ? tokens_received(frame) : rows_needed(call, frame, me).rows;
+  const i32 used =
+      shape.layout == Layout::compact ? tokens_received(frame) : rows_needed(call, frame, me).rows;
   label_unused(call, used, call.out_row_count, crew.block() * crew.threads() + crew.thread(),
                crew.blocks() * crew.threads());
 }

@@ -62,16 +62,20 @@ class Scatter {
       note.picks()[k] = pick;
     }
     legs_.set(pack(
-        agent_, shape.picks, 0, [&](i32 k) { return plan[k]; }, [](const Pick& pick) { return pick.last != 0; },
-        [&](i32, const Pick& pick, i32 place) { legs_.data()[place] = leg_of(pick, item.piece, first_byte); }));
+        agent_, shape.picks, 0, [&](i32 k) { return plan[k]; },
+        [](const Pick& pick) { return pick.last != 0; },
+        [&](i32, const Pick& pick, i32 place) {
+          legs_.data()[place] = leg_of(pick, item.piece, first_byte);
+        }));
   }
 
   [[nodiscard]] FERRY_HD Leg leg_of(const Pick& pick, i32 piece, i32 first_byte) const {
     const Peer& peer = frame_.peers[pick.rank];
     Leg leg = outgoing(frame_, call_.format, pick.rank, piece, pick.token_in_rank);
     if (peer.way_out == Way::direct) {
-      const i32 row = call_.header.shape.layout == Layout::compact ? peer.ledger.first_there + pick.token_in_rank
-                                                                   : row_of(call_, frame_, frame_.lane.rank, pick);
+      const i32 row = call_.header.shape.layout == Layout::compact
+                          ? peer.ledger.first_there + pick.token_in_rank
+                          : row_of(call_, frame_, frame_.lane.rank, pick);
       leg.row = peer.rows + row * peer.row_stride + first_byte;
     }
     return leg;

@@ -1,10 +1,9 @@
 // What one block knows while it runs a launch, and what a back end must supply to run the protocol.
 //
 // A launch is a grid of *crews*: CUDA blocks, or CPU threads. A crew supplies
-//   thread(), threads()   the caller's place in the crew, and its size; block(), blocks() likewise in the grid
-//   sync(), any(bool)     barriers of the crew, which order its memory accesses
-//   scan(values, n)       an exclusive prefix sum in place, between barriers of its own
-//   fill(bytes, value, n) sets memory together
+//   thread(), threads()   the caller's place in the crew, and its size; block(), blocks() likewise in the
+//   grid sync(), any(bool)     barriers of the crew, which order its memory accesses scan(values, n)       an
+//   exclusive prefix sum in place, between barriers of its own fill(bytes, value, n) sets memory together
 //   tables()              memory of the crew's own, of `table_bytes(call)`
 //   plan(call, frame)     fills the plan and, in block 0, the ledger's counts: see dispatch.hpp
 //   staff(duty)           how many agents the grid gives to each role
@@ -70,7 +69,9 @@ struct Frame : Tables {
   Operation operation;
   u64 sequence;
 
-  [[nodiscard]] FERRY_HD const Header& header(i32 rank) const { return lane.layout.header(lane.window, rank); }
+  [[nodiscard]] FERRY_HD const Header& header(i32 rank) const {
+    return lane.layout.header(lane.window, rank);
+  }
   [[nodiscard]] FERRY_HD const Offer& offer(i32 rank) const { return lane.layout.offer(lane.window, rank); }
   [[nodiscard]] FERRY_HD Counts counts(i32 rank) const { return lane.layout.counts(lane.window, rank); }
 };

@@ -30,8 +30,8 @@ FERRY_HD bool await_previous_call(Crew& crew, const Frame& frame) {
   return await_ranks(crew, frame, Milestone::finished, frame.sequence - 1, Awaited::previous_call);
 }
 
-// `write(window)` leaves something in every rank's window; then the flag follows. The barrier puts whatever else
-// the crew wrote under the same release.
+// `write(window)` leaves something in every rank's window; then the flag follows. The barrier puts whatever
+// else the crew wrote under the same release.
 template <class Crew, class Write>
 FERRY_HD void announce(Crew& crew, const Frame& frame, Milestone milestone, Write write) {
   const Lane& lane = frame.lane;
@@ -56,7 +56,8 @@ FERRY_HD void publish(Crew& crew, const Frame& frame, const Header& header, cons
 template <class Crew>
 FERRY_HD void publish_offer(Crew& crew, const Frame& frame, const Offer& offer) {
   const Lane& lane = frame.lane;
-  announce(crew, frame, Milestone::offered, [&](byte* window) { lane.layout.offer(window, lane.rank) = offer; });
+  announce(crew, frame, Milestone::offered,
+           [&](byte* window) { lane.layout.offer(window, lane.rank) = offer; });
 }
 
 // The header of a call that follows a route. Only the device knows which dispatch made it, and how that went.

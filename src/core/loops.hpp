@@ -5,8 +5,8 @@
 
 namespace ferry::core {
 
-// Most of the protocol's loops run once or twice on a GPU. These stay rolled: unrolled, they make the kernels several
-// times as long, and spill registers.
+// Most of the protocol's loops run once or twice on a GPU. These stay rolled: unrolled, they make the kernels
+// several times as long, and spill registers.
 template <class Index>
 class Indices {
  public:

@@ -16,8 +16,8 @@ enum class Way : u8 {
   direct,    // in place, while only the notes cross the ring
 };
 
-// A dispatch's note is this, then a `Pick` for each of the token's picks, then the piece's share of the scales.
-// A combine's note is a float for each pick, if values travel back.
+// A dispatch's note is this, then a `Pick` for each of the token's picks, then the piece's share of the
+// scales. A combine's note is a float for each pick, if values travel back.
 struct alignas(16) NoteHead {
   i32 token;
 };
@@ -35,7 +35,8 @@ class Format {
 
   Format() = default;
 
-  Format(const Shape& shape, const WindowLayout& window) : row_bytes_(shape.row_bytes), scales_(shape.scales) {
+  Format(const Shape& shape, const WindowLayout& window)
+      : row_bytes_(shape.row_bytes), scales_(shape.scales) {
     const bool combine = shape.operation == Operation::combine;
     const i64 fixed = combine ? (shape.weights ? shape.picks * i64{sizeof(float)} : 0)
                               : i64{sizeof(NoteHead)} + shape.picks * i64{sizeof(Pick)};
@@ -99,7 +100,9 @@ struct Note {
   i32 pick_count;
 
   [[nodiscard]] FERRY_HD auto& head() const { return *reinterpret_cast<Part<NoteHead>*>(data); }
-  [[nodiscard]] FERRY_HD auto* picks() const { return reinterpret_cast<Part<Pick>*>(data + sizeof(NoteHead)); }
+  [[nodiscard]] FERRY_HD auto* picks() const {
+    return reinterpret_cast<Part<Pick>*>(data + sizeof(NoteHead));
+  }
   template <class Word>
   [[nodiscard]] FERRY_HD auto* scales() const {
     return reinterpret_cast<Part<Word>*>(picks() + pick_count);

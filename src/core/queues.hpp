@@ -55,7 +55,8 @@ FERRY_HD void deal_streams(Crew& crew, const Frame& frame, i32 agents) {
       total += frame.peers[other].queue;
       busy += frame.peers[other].queue > 0 ? 1 : 0;
     }
-    frame.peers[rank].first_stream = total == 0 ? 0 : busy_before + static_cast<i32>((streams - busy) * before / total);
+    frame.peers[rank].first_stream =
+        total == 0 ? 0 : busy_before + static_cast<i32>((streams - busy) * before / total);
   }
   crew.sync();
 }
@@ -86,7 +87,9 @@ class QueueWalk {
   // With one stream left, the agent may start on an item before its slot is ready.
   [[nodiscard]] FERRY_HD bool alone() const { return open_ == 1; }
   [[nodiscard]] FERRY_HD i32 rank() const { return current_.rank; }
-  [[nodiscard]] FERRY_HD Item item() const { return item_at(current_.next, frame_.peers[current_.rank].queue); }
+  [[nodiscard]] FERRY_HD Item item() const {
+    return item_at(current_.next, frame_.peers[current_.rank].queue);
+  }
 
   // Offers each stream's next item to `serve`, until it takes one.
   template <class Serve>

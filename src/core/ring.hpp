@@ -49,8 +49,8 @@ struct Desk {
         legs(reinterpret_cast<Leg*>(cursors + streams)) {}
 
   static constexpr i32 bytes(i32 picks, i32 streams) {
-    return round_up<i32>((picks + 2) * i32{sizeof(Term)} + streams * i32{sizeof(Cursor)} + picks * i32{sizeof(Leg)},
-                         16);
+    return round_up<i32>(
+        (picks + 2) * i32{sizeof(Term)} + streams * i32{sizeof(Cursor)} + picks * i32{sizeof(Leg)}, 16);
   }
 };
 

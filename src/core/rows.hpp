@@ -57,7 +57,8 @@ FERRY_HD i32 first_row(const DispatchCall& call, const Frame& frame, i32 owner, 
 
 // The row of one of `source`'s picks, in a layout that groups by expert.
 FERRY_HD i32 row_of(const DispatchCall& call, const Frame& frame, i32 source, const Pick& pick) {
-  return first_row(call, frame, pick.rank, pick.seat) + picks_below(frame, pick.seat, source) + pick.in_expert;
+  return first_row(call, frame, pick.rank, pick.seat) + picks_below(frame, pick.seat, source) +
+         pick.in_expert;
 }
 
 // What a rank's `max_rows` must cover.

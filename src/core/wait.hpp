@@ -70,8 +70,8 @@ FERRY_HD bool await(const Frame& frame, Stall stall, Arrived arrived) {
   return true;
 }
 
-// The crew waits until each rank that is `expected` has reached `milestone` in call `sequence`. What those ranks
-// wrote beforehand is then visible to the whole crew.
+// The crew waits until each rank that is `expected` has reached `milestone` in call `sequence`. What those
+// ranks wrote beforehand is then visible to the whole crew.
 template <class Crew, class Expected>
 FERRY_HD bool await_ranks(Crew& crew, const Frame& frame, Milestone milestone, u64 sequence, Awaited awaited,
                           Expected expected) {
@@ -86,7 +86,8 @@ FERRY_HD bool await_ranks(Crew& crew, const Frame& frame, Milestone milestone, u
 }
 
 template <class Crew>
-FERRY_HD bool await_ranks(Crew& crew, const Frame& frame, Milestone milestone, u64 sequence, Awaited awaited) {
+FERRY_HD bool await_ranks(Crew& crew, const Frame& frame, Milestone milestone, u64 sequence,
+                          Awaited awaited) {
   return await_ranks(crew, frame, milestone, sequence, awaited, [](i32) { return true; });
 }
 

@@ -21,8 +21,8 @@ class WindowLayout {
 
   WindowLayout() = default;
 
-  // Rings and their flags take `staging` bytes, or what the smallest rings need. A call that streams uses only
-  // the first `streaming` bytes of each ring, so that its rows stay in cache.
+  // Rings and their flags take `staging` bytes, or what the smallest rings need. A call that streams uses
+  // only the first `streaming` bytes of each ring, so that its rows stay in cache.
   WindowLayout(i32 ranks, i64 staging, i64 streaming) : ranks_(ranks) {
     const i64 slots = staging / ranks / (kMinSlotBytes + 2 * i64{sizeof(u64)});
     ring_bytes_ = slots * kMinSlotBytes < kMinRingBytes ? kMinRingBytes : slots * kMinSlotBytes;
@@ -62,7 +62,9 @@ class WindowLayout {
   [[nodiscard]] FERRY_HD Header& header(byte* window, i32 rank) const {
     return at<Header>(window, headers_)[rank];
   }
-  [[nodiscard]] FERRY_HD Offer& offer(byte* window, i32 rank) const { return at<Offer>(window, offers_)[rank]; }
+  [[nodiscard]] FERRY_HD Offer& offer(byte* window, i32 rank) const {
+    return at<Offer>(window, offers_)[rank];
+  }
   [[nodiscard]] FERRY_HD Reason& reason(byte* window, i32 rank) const {
     return at<Reason>(window, reasons_)[rank];
   }
@@ -89,7 +91,8 @@ class WindowLayout {
 
   i32 ranks_ = 0;
   i64 ring_bytes_ = 0, streaming_bytes_ = 0, count_bytes_ = 0;
-  i64 milestones_ = 0, headers_ = 0, offers_ = 0, reasons_ = 0, counts_ = 0, filled_ = 0, freed_ = 0, rings_ = 0;
+  i64 milestones_ = 0, headers_ = 0, offers_ = 0, reasons_ = 0, counts_ = 0, filled_ = 0, freed_ = 0,
+      rings_ = 0;
   i64 bytes_ = kLine;  // the bell has the first line to itself
 };
 

@@ -20,14 +20,15 @@ class CpuBackend final : public backend::Backend {
   [[nodiscard]] std::vector<Link> links() const override { return {Link::shared_memory}; }
 
   [[nodiscard]] backend::Capacity capacity(Link /*link*/, i32 sharing) const override {
-    constexpr i32 kMaxThreads = 256;    // threads sleep, so they need not all have a core
+    constexpr i32 kMaxThreads = 256;   // threads sleep, so they need not all have a core
     constexpr i32 kThreadsToFill = 8;  // at 10 GB/s a core, these take a socket's share of memory bandwidth
     return {.fair_share = kMaxThreads,
             .default_sms = std::clamp(os::usable_cores() / sharing, 1, kThreadsToFill),
             .streaming_bytes = i64{1} << 20};
   }
 
-  std::shared_ptr<Region> reserve(Link /*link*/, std::size_t bytes, std::span<const i32> /*ordinals*/) override {
+  std::shared_ptr<Region> reserve(Link /*link*/, std::size_t bytes,
+                                  std::span<const i32> /*ordinals*/) override {
     return reserve_on_host(bytes);
   }
   std::shared_ptr<Region> reserve_on_host(std::size_t bytes) override {
@@ -37,7 +38,9 @@ class CpuBackend final : public backend::Backend {
   void copy(void* to, const void* from, std::size_t bytes) override { std::memcpy(to, from, bytes); }
   void zero(void* to, std::size_t bytes) override { std::memset(to, 0, bytes); }
 
-  [[nodiscard]] std::optional<std::string> foreign(const void* /*data*/) const override { return std::nullopt; }
+  [[nodiscard]] std::optional<std::string> foreign(const void* /*data*/) const override {
+    return std::nullopt;
+  }
   std::shared_ptr<backend::Timeline> timeline(Stream /*stream*/) override { return nullptr; }
   [[nodiscard]] bool capturing(Stream /*stream*/) const override { return false; }
 

@@ -13,8 +13,9 @@
 
 namespace ferry::cpu {
 
-// The bell's low bit says that someone may be asleep. A sleeper sets it and then polls once more; a waker writes
-// its flag and then looks at the bit. With a full fence in the middle of each, one of them sees the other.
+// The bell's low bit says that someone may be asleep. A sleeper sets it and then polls once more; a waker
+// writes its flag and then looks at the bit. With a full fence in the middle of each, one of them sees the
+// other.
 class Idler {
  public:
   explicit Idler(byte* window) : bell_(core::WindowLayout::bell(window)) {}
@@ -44,12 +45,15 @@ class Idler {
     std::atomic_thread_fence(std::memory_order_seq_cst);
     u32 seen = core::load_relaxed(word);
     // If the exchange fails, another waker has rung since the flag was written.
-    if ((seen & 1U) != 0 && std::atomic_ref(word).compare_exchange_strong(seen, seen + 1, std::memory_order_relaxed)) {
+    if ((seen & 1U) != 0 &&
+        std::atomic_ref(word).compare_exchange_strong(seen, seen + 1, std::memory_order_relaxed)) {
       ::syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX);
     }
   }
 
-  static u64 now_ns() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+  static u64 now_ns() {
+    return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+  }
 
  private:
   static constexpr i32 kSpins = 256;

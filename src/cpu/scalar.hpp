@@ -43,7 +43,8 @@ float decode(const byte* row, i32 index) {
 template <Type type>
 Word<type> encode(float value) {
   const u32 bits = std::bit_cast<u32>(value);
-  if (std::isnan(value)) return static_cast<Word<type>>(type == Type::float32 ? kCanonicalNan : kCanonicalNan >> 16U);
+  if (std::isnan(value))
+    return static_cast<Word<type>>(type == Type::float32 ? kCanonicalNan : kCanonicalNan >> 16U);
   if constexpr (type == Type::float16) return to_float16(value);
   return static_cast<Word<type>>(type == Type::float32 ? bits : (bits + 0x7fffU + (bits >> 16U & 1U)) >> 16U);
 }

@@ -24,14 +24,16 @@ HWY_INLINE Vector load(const byte* row, i32 index) {
     return hn::LoadU(Floats(), reinterpret_cast<const float*>(row) + index);
   } else {
     using Half = std::conditional_t<type == Type::float16, hwy::float16_t, hwy::bfloat16_t>;
-    return hn::PromoteTo(Floats(), hn::LoadU(hn::Rebind<Half, Floats>(), reinterpret_cast<const Half*>(row) + index));
+    return hn::PromoteTo(Floats(),
+                         hn::LoadU(hn::Rebind<Half, Floats>(), reinterpret_cast<const Half*>(row) + index));
   }
 }
 
 template <Type type>
 HWY_INLINE void store(Vector value, byte* row, i32 index) {
   const auto is_nan = hn::IsNaN(value);
-  const Vector canonical = hn::IfThenElse(is_nan, hn::BitCast(Floats(), hn::Set(Words(), kCanonicalNan)), value);
+  const Vector canonical =
+      hn::IfThenElse(is_nan, hn::BitCast(Floats(), hn::Set(Words(), kCanonicalNan)), value);
   if constexpr (type == Type::float32) {
     hn::StoreU(canonical, Floats(), reinterpret_cast<float*>(row) + index);
   } else if constexpr (type == Type::float16) {
@@ -40,10 +42,12 @@ HWY_INLINE void store(Vector value, byte* row, i32 index) {
   } else {
     // Highway 1.0 truncates to bfloat16, so the rounding is done here.
     const auto bits = hn::BitCast(Words(), canonical);
-    const auto half = hn::Add(hn::Set(Words(), 0x7fff), hn::And(hn::ShiftRight<16>(bits), hn::Set(Words(), 1)));
+    const auto half =
+        hn::Add(hn::Set(Words(), 0x7fff), hn::And(hn::ShiftRight<16>(bits), hn::Set(Words(), 1)));
     const auto rounded = hn::Add(bits, hn::IfThenZeroElse(hn::RebindMask(Words(), is_nan), half));
     const hn::Rebind<u16, Floats> halves;
-    hn::StoreU(hn::TruncateTo(halves, hn::ShiftRight<16>(rounded)), halves, reinterpret_cast<u16*>(row) + index);
+    hn::StoreU(hn::TruncateTo(halves, hn::ShiftRight<16>(rounded)), halves,
+               reinterpret_cast<u16*>(row) + index);
   }
 }
 

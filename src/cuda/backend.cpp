@@ -16,14 +16,18 @@ namespace {
 
 using backend::Region;
 
-// Whether bulk copies can take all of these rows. Rings, outputs and rows on offer are aligned if the row size is.
+// Whether bulk copies can take all of these rows. Rings, outputs and rows on offer are aligned if the row
+// size is.
 template <class... Arrays>
 bool aligned(const core::Call& call, const Arrays&... arrays) {
-  const i64 bits = (call.header.shape.row_bytes | ... | (reinterpret_cast<std::intptr_t>(arrays.data) | arrays.row_stride));
+  const i64 bits = (call.header.shape.row_bytes | ... |
+                    (reinterpret_cast<std::intptr_t>(arrays.data) | arrays.row_stride));
   return bits % core::kRowAlignment == 0;
 }
 
-Kernel kernel_for(const core::DispatchCall& call, bool bulk) { return dispatch_kernel(bulk && aligned(call, call.rows)); }
+Kernel kernel_for(const core::DispatchCall& call, bool bulk) {
+  return dispatch_kernel(bulk && aligned(call, call.rows));
+}
 Kernel kernel_for(const core::CombineCall& call, bool bulk) {
   return combine_kernel(bulk && aligned(call, call.rows, call.out, call.biases[0], call.biases[1]));
 }
@@ -32,7 +36,8 @@ Kernel kernel_for(const core::RefusalCall& /*call*/, bool /*bulk*/) { return ref
 // A capture on a stream that the caller did not name shows only when the driver turns down an allocation.
 bool in_capture(cudaStream_t stream) {
   cudaStreamCaptureStatus status{};
-  if (cudaStreamIsCapturing(stream, &status) == cudaErrorStreamCaptureImplicit || status != cudaStreamCaptureStatusNone) {
+  if (cudaStreamIsCapturing(stream, &status) == cudaErrorStreamCaptureImplicit ||
+      status != cudaStreamCaptureStatusNone) {
     return true;
   }
   return cudaFree(nullptr) == cudaErrorStreamCaptureUnsupported;
@@ -42,7 +47,8 @@ void refuse_capture(cudaStream_t stream, int ordinal) {
   const OnDevice guard(ordinal, OnDevice::Capture::strict);
   if (!in_capture(stream)) return;
   cudaGetLastError();
-  throw InvalidArgument("a group cannot be built during CUDA graph capture; build it first, and then capture its calls");
+  throw InvalidArgument(
+      "a group cannot be built during CUDA graph capture; build it first, and then capture its calls");
 }
 
 int checked_ordinal(int ordinal) {
@@ -82,11 +88,13 @@ class CudaBackend final : public backend::Backend {
     constexpr double kSmShare = 25;
     constexpr double kHostLink = 50;
     const double nvlink = properties_.major >= 10 ? 900 : properties_.major == 9 ? 450 : 300;
-    const double bandwidth = link == Link::pinned_host ? kHostLink : sharing > 1 ? memory_bandwidth() / sharing : nvlink;
+    const double bandwidth = link == Link::pinned_host ? kHostLink
+                             : sharing > 1             ? memory_bandwidth() / sharing
+                                                       : nvlink;
     const i32 fair_share = properties_.multiProcessorCount / sharing;
     if (fair_share == 0) {
-      throw InvalidArgument(fmt::format("{} ranks share a GPU of {} SMs, so they cannot all run at once", sharing,
-                                        properties_.multiProcessorCount));
+      throw InvalidArgument(fmt::format("{} ranks share a GPU of {} SMs, so they cannot all run at once",
+                                        sharing, properties_.multiProcessorCount));
     }
     const char* knob = std::getenv("RING_PCT");
     return {.fair_share = fair_share,
@@ -101,7 +109,9 @@ class CudaBackend final : public backend::Backend {
     return std::make_shared<DeviceRegion>(driver_, bytes, std::move(users));
   }
 
-  std::shared_ptr<Region> reserve_on_host(std::size_t bytes) override { return std::make_shared<PinnedRegion>(bytes, ordinal_); }
+  std::shared_ptr<Region> reserve_on_host(std::size_t bytes) override {
+    return std::make_shared<PinnedRegion>(bytes, ordinal_);
+  }
 
   void copy(void* to, const void* from, std::size_t bytes) override {
     const OnDevice guard(ordinal_);
@@ -152,7 +162,8 @@ class CudaBackend final : public backend::Backend {
   // Loaded lazily, a kernel would wait for the running ones, which may be waiting for it.
   void load_kernels() {
     shared_bytes_ = static_cast<i32>(properties_.sharedMemPerBlockOptin) - kStaticSharedBytes;
-    for (const Kernel kernel : {dispatch_kernel(true), dispatch_kernel(false), combine_kernel(true), combine_kernel(false), refusal_kernel()}) {
+    for (const Kernel kernel : {dispatch_kernel(true), dispatch_kernel(false), combine_kernel(true),
+                                combine_kernel(false), refusal_kernel()}) {
       check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes_),
             "load Ferry's kernels");
     }

@@ -75,7 +75,8 @@ class Crew {
   __device__ static void fill(byte* bytes, byte value, i64 count) {
     const u32 word = static_cast<u32>(value) * 0x0101'0101U;
     const i64 vectors = misalignment(bytes) == 0 ? count / 16 : 0;
-    for (const i64 i : core::Indices<i64>(thread(), vectors, kThreads)) reinterpret_cast<uint4*>(bytes)[i] = {word, word, word, word};
+    for (const i64 i : core::Indices<i64>(thread(), vectors, kThreads))
+      reinterpret_cast<uint4*>(bytes)[i] = {word, word, word, word};
     for (const i64 i : core::Indices<i64>(vectors * 16 + thread(), count, kThreads)) bytes[i] = value;
   }
 
@@ -99,23 +100,27 @@ class Crew {
     if (warp < sender_warps) {
       join<Sender<Agent<kBulk>>>(call, frame, senders, warp, workspace(), 1);
     } else if (duty != core::Duty::send && warp - sender_warps < receivers.count * receivers.warps) {
-      join<Receiver<Agent<kBulk>>>(call, frame, receivers, warp - sender_warps, workspace() + senders.count * senders.bytes,
-                            senders.warps > 1 ? 1 + senders.count : 1);
+      join<Receiver<Agent<kBulk>>>(call, frame, receivers, warp - sender_warps,
+                                   workspace() + senders.count * senders.bytes,
+                                   senders.warps > 1 ? 1 + senders.count : 1);
     }
     sync();
   }
 
  private:
-  [[nodiscard]] __device__ const Shift& shift(core::Duty duty) const { return geometry_.shifts[static_cast<i32>(duty)]; }
+  [[nodiscard]] __device__ const Shift& shift(core::Duty duty) const {
+    return geometry_.shifts[static_cast<i32>(duty)];
+  }
   [[nodiscard]] __device__ byte* workspace() const { return tables() + geometry_.table_bytes; }
 
   template <class Role, class Call>
-  __device__ __forceinline__ void join(const Call& call, const core::Frame& frame, const Teams& teams, i32 warp, byte* memory,
-                       i32 first_barrier) {
+  __device__ __forceinline__ void join(const Call& call, const core::Frame& frame, const Teams& teams,
+                                       i32 warp, byte* memory, i32 first_barrier) {
     constexpr bool kSums = std::is_same_v<Call, core::CombineCall>;
     const i32 index = kSums ? warp / teams.warps : warp;
     const Team team(memory + index * teams.bytes, teams, first_barrier + index);
-    if (const i32 helper = warp - index * teams.warps; kSums && helper > 0) return team.help(helper * kWarp + lane_id());
+    if (const i32 helper = warp - index * teams.warps; kSums && helper > 0)
+      return team.help(helper * kWarp + lane_id());
 
     Agent<kBulk> agent(team, call.header.shape.picks);
     // Neighboring posts lie on different SMs, so that a small batch spreads over all of them.

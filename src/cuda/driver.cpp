@@ -15,7 +15,8 @@ void check(cudaError_t error, std::string_view action) {
 Driver::Driver() {
   const auto find = [](auto& function, const char* name) {
     constexpr unsigned kVersion = 12000;
-    gpu::check(cudaGetDriverEntryPointByVersion(name, reinterpret_cast<void**>(&function), kVersion, cudaEnableDefault),
+    gpu::check(cudaGetDriverEntryPointByVersion(name, reinterpret_cast<void**>(&function), kVersion,
+                                                cudaEnableDefault),
                "load the CUDA driver");
     if (function == nullptr) throw SystemError(fmt::format("the CUDA driver has no {}", name));
   };
@@ -40,12 +41,14 @@ void Driver::check(CUresult result, std::string_view action) const {
 
 // A failure here shows in the guarded call, which is checked.
 OnDevice::OnDevice(int ordinal, Capture capture) noexcept
-    : ordinal_(ordinal), mode_(capture == Capture::relaxed ? cudaStreamCaptureModeRelaxed : cudaStreamCaptureModeThreadLocal) {
+    : ordinal_(ordinal),
+      mode_(capture == Capture::relaxed ? cudaStreamCaptureModeRelaxed : cudaStreamCaptureModeThreadLocal) {
   // A thread with no context gets device 0 from the runtime, and restoring that would create a context there.
   CUcontext context = nullptr;
   static const auto current = [] {
     decltype(&cuCtxGetCurrent) function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuCtxGetCurrent", reinterpret_cast<void**>(&function), 12000, cudaEnableDefault);
+    cudaGetDriverEntryPointByVersion("cuCtxGetCurrent", reinterpret_cast<void**>(&function), 12000,
+                                     cudaEnableDefault);
     return function;
   }();
   if (current != nullptr) current(&context);

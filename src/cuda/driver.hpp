@@ -26,7 +26,8 @@ struct Driver {
   decltype(&cuMemImportFromShareableHandle) import_handle = nullptr;
 };
 
-// Makes a device current, and lets this thread manage memory while a stream is being captured. It undoes both.
+// Makes a device current, and lets this thread manage memory while a stream is being captured. It undoes
+// both.
 class OnDevice {
  public:
   enum class Capture : bool { strict, relaxed };

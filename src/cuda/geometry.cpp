@@ -13,7 +13,10 @@ namespace {
 
 using core::Duty;
 
-i32 knob(const char* name, i32 value) { const char* text = std::getenv(name); return text ? std::atoi(text) : value; }
+i32 knob(const char* name, i32 value) {
+  const char* text = std::getenv(name);
+  return text ? std::atoi(text) : value;
+}
 
 // What a role asks of a block.
 struct Wish {
@@ -38,8 +41,9 @@ Teams form_teams(const core::Call& call, i32 blocks, const Wish& wish) {
   while (count > 1 && buffer_of(lay_out(count)) < std::max(wish.buffer_bytes, wish.min_buffer_bytes)) --count;
   const Teams teams = lay_out(count);
   if (buffer_of(teams) < wish.min_buffer_bytes) {
-    throw SystemError(fmt::format("a block's shared memory is too small for {} ranks and {} experts on this GPU",
-                                  call.lane.ranks, call.header.shape.experts));
+    throw SystemError(
+        fmt::format("a block's shared memory is too small for {} ranks and {} experts on this GPU",
+                    call.lane.ranks, call.header.shape.experts));
   }
   return teams;
 }
@@ -59,8 +63,11 @@ void size_planning(Geometry& geometry, const core::DispatchCall& call, i32 block
   const i32 picks = call.header.tokens * shape.picks;
   const i32 keys = core::Counts::size(call.lane.ranks, shape.experts);
   const i32 room = (geometry.shared_bytes - geometry.table_bytes) / i32{sizeof(i32)} - 1;
-  if (room < keys) throw SystemError(fmt::format("a block's shared memory is too small for {} experts on this GPU", shape.experts));
-  geometry.plan_blocks = std::clamp(picks / kPicksABlock, 1, std::min(blocks, core::LaneState::kScratchWords / (keys + 1)));
+  if (room < keys)
+    throw SystemError(
+        fmt::format("a block's shared memory is too small for {} experts on this GPU", shape.experts));
+  geometry.plan_blocks =
+      std::clamp(picks / kPicksABlock, 1, std::min(blocks, core::LaneState::kScratchWords / (keys + 1)));
   geometry.plan_warps = std::clamp(ceil_div(picks, 32), 1, std::min(kWarps, room / keys));
 }
 
@@ -82,7 +89,8 @@ Geometry geometry_of(const core::DispatchCall& call, Resources resources) {
   shift_of(geometry, Duty::send).senders = copiers(room, kWarps);
   shift_of(geometry, Duty::receive).receivers = copiers(room, kWarps);
   const Teams senders = copiers(room * percent / 100, kWarps * percent / 100);
-  shift_of(geometry, Duty::both) = {senders, copiers(room - senders.count * senders.bytes, kWarps - senders.count)};
+  shift_of(geometry, Duty::both) = {senders,
+                                    copiers(room - senders.count * senders.bytes, kWarps - senders.count)};
   return geometry;
 }
 
@@ -99,17 +107,21 @@ Geometry geometry_of(const core::CombineCall& call, Resources resources) {
   // A team of several warps takes one of a block's 15 named barriers.
   const auto repliers = [&](i32 bytes, i32 warps) {
     Teams teams = form_teams(call, resources.blocks,
-                             {bytes, warps, presums ? knob("C_SMAX", 8) : warps, presums ? piece * knob("C_SBUF", 150) / 100 : piece, presums ? least : piece});
+                             {bytes, warps, presums ? knob("C_SMAX", 8) : warps,
+                              presums ? piece * knob("C_SBUF", 150) / 100 : piece, presums ? least : piece});
     if (!presums) teams.warps = 1;
     return teams;
   };
   const auto gatherers = [&](i32 bytes, i32 warps) {
-    return form_teams(call, resources.blocks, {bytes, warps, knob("C_RMAX", 6), piece * knob("C_RBUF", 300) / 100, least});
+    return form_teams(call, resources.blocks,
+                      {bytes, warps, knob("C_RMAX", 6), piece * knob("C_RBUF", 300) / 100, least});
   };
   shift_of(geometry, Duty::send).senders = repliers(room, kWarps);
   shift_of(geometry, Duty::receive).receivers = gatherers(room, kWarps);
-  const Teams senders = repliers(room * knob("C_SEND", presums ? 60 : 45) / 100, knob("C_SWARPS", kWarps / 2));
-  shift_of(geometry, Duty::both) = {senders, gatherers(room - senders.count * senders.bytes, kWarps - senders.count * senders.warps)};
+  const Teams senders =
+      repliers(room * knob("C_SEND", presums ? 60 : 45) / 100, knob("C_SWARPS", kWarps / 2));
+  shift_of(geometry, Duty::both) = {
+      senders, gatherers(room - senders.count * senders.bytes, kWarps - senders.count * senders.warps)};
   return geometry;
 }
 

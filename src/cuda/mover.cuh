@@ -1,4 +1,5 @@
-// Moves one piece of a row at a time through a team's shared memory. See core/frame.hpp for what each call promises.
+// Moves one piece of a row at a time through a team's shared memory. See core/frame.hpp for what each call
+// promises.
 #pragma once
 
 #include "cuda/geometry.hpp"
@@ -11,7 +12,8 @@ namespace ferry::gpu {
 // One team's shared memory, and the barrier of its warps.
 class Team {
  public:
-  __device__ Team(byte* memory, const Teams& teams, i32 barrier) : memory_(memory), teams_(teams), barrier_(barrier) {}
+  __device__ Team(byte* memory, const Teams& teams, i32 barrier)
+      : memory_(memory), teams_(teams), barrier_(barrier) {}
 
   [[nodiscard]] __device__ u64* loads() const { return reinterpret_cast<u64*>(memory_); }
   [[nodiscard]] __device__ byte* desk() const { return memory_ + kTeamControlBytes; }
@@ -141,8 +143,9 @@ class Mover {
     __syncwarp();
   }
 
-  // A credit publishes no write. Every byte read from the slot has by now arrived in shared memory, or been stored
-  // elsewhere, so no later write to the slot can change it. A release would add a fence of 2 us to the slot's cycle.
+  // A credit publishes no write. Every byte read from the slot has by now arrived in shared memory, or been
+  // stored elsewhere, so no later write to the slot can change it. A release would add a fence of 2 us to the
+  // slot's cycle.
   __device__ static void credit(u64& flag, u64 value) { core::store_relaxed(flag, value); }
 
  private:
@@ -167,11 +170,13 @@ class Mover {
   template <class TransferOf>
   __device__ __forceinline__ void load(i32 count, i32 bytes, TransferOf transfer_of) {
     if (bytes == 0) return;
-    if (kBulk) ptx::fence_global_proxy();  // the flag that vouches for these bytes was acquired in the generic proxy
+    if (kBulk)
+      ptx::fence_global_proxy();  // the flag that vouches for these bytes was acquired in the generic proxy
     for_each(count, [&](i32 i) {
       const Transfer transfer = transfer_of(i);
       if (!kBulk) return vector_load(transfer.shared, transfer.global, bytes);
-      ptx::bulk_load(transfer.shared, transfer.global, bytes, team_.loads(), ptx::cache_policy(transfer.reuse));
+      ptx::bulk_load(transfer.shared, transfer.global, bytes, team_.loads(),
+                     ptx::cache_policy(transfer.reuse));
     });
     loading_ += count * bytes;
   }

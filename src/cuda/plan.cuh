@@ -1,4 +1,5 @@
-// Numbers a rank's picks by prefix sums: within each warp's stretch, then over the warps, then over the blocks.
+// Numbers a rank's picks by prefix sums: within each warp's stretch, then over the warps, then over the
+// blocks.
 #pragma once
 
 #include "core/dispatch.hpp"
@@ -39,10 +40,14 @@ class Planner {
 
  private:
   [[nodiscard]] __device__ i32 warp() const { return crew_.thread() / kWarp; }
-  [[nodiscard]] __device__ core::Counts my_counts() const { return {counters_ + warp() * keys_, call_.lane.ranks}; }
+  [[nodiscard]] __device__ core::Counts my_counts() const {
+    return {counters_ + warp() * keys_, call_.lane.ranks};
+  }
   [[nodiscard]] __device__ i32& bad_pick() const { return counters_[warps_ * keys_]; }
   // A block's count of each key, and then its first bad pick.
-  [[nodiscard]] __device__ i32* totals_of(i32 block) const { return call_.lane.state->scratch + block * (keys_ + 1); }
+  [[nodiscard]] __device__ i32* totals_of(i32 block) const {
+    return call_.lane.state->scratch + block * (keys_ + 1);
+  }
 
   // `Counts::number`, for 32 picks at a time.
   __device__ __forceinline__ void number_stretch() {
@@ -80,7 +85,8 @@ class Planner {
   __device__ __forceinline__ void scan_warps(i32* totals) {
     for (const i32 key : core::by_thread(crew_, keys_)) {
       i32 total = 0;
-      for (i32 warp = 0; warp < warps_; ++warp) total += cuda::std::exchange(counters_[warp * keys_ + key], total);
+      for (i32 warp = 0; warp < warps_; ++warp)
+        total += cuda::std::exchange(counters_[warp * keys_ + key], total);
       totals[key] = total;
     }
   }

@@ -1,4 +1,5 @@
-// The instructions that C++ has no words for. Bulk copies exist from sm_90; before that these are never reached.
+// The instructions that C++ has no words for. Bulk copies exist from sm_90; before that these are never
+// reached.
 #pragma once
 
 #include <cuda/ptx>
@@ -15,7 +16,9 @@ namespace ferry::gpu::ptx {
 
 namespace cp = ::cuda::ptx;
 
-__device__ inline u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+__device__ inline u32 shared_address(const void* pointer) {
+  return static_cast<u32>(__cvta_generic_to_shared(pointer));
+}
 
 // A barrier of `threads` threads. Number 0 is `__syncthreads`.
 __device__ inline void sync_team(i32 number, i32 threads) {
@@ -50,23 +53,24 @@ __device__ inline void wait_for_phase(u64* barrier, u32 parity) {
 // Bulk copies take addresses and sizes that are multiples of 16. CCCL's wrappers take no cache policy.
 
 __device__ inline void bulk_load(byte* shared, const byte* global, i32 bytes, u64* barrier, u64 policy) {
-  FERRY_SM90(asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
-          shared_address(shared)),
-      "l"(global), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
-      : "memory"));
+  FERRY_SM90(
+      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+                   "[%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
+                   "l"(global), "r"(bytes), "r"(shared_address(barrier)), "l"(policy) : "memory"));
 }
 
 __device__ inline void bulk_store(byte* global, const byte* shared, i32 bytes, u64 policy) {
-  FERRY_SM90(asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(global),
-                          "r"(shared_address(shared)), "r"(bytes), "l"(policy)
-                          : "memory"));
+  FERRY_SM90(asm volatile(
+      "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(global),
+      "r"(shared_address(shared)), "r"(bytes), "l"(policy) : "memory"));
 }
 
 __device__ inline void commit_stores() { FERRY_SM90(cp::cp_async_bulk_commit_group()); }
 
 // Until this thread's bulk stores have read their shared memory.
-__device__ inline void wait_for_store_reads() { FERRY_SM90(cp::cp_async_bulk_wait_group_read(cp::n32_t<0>())); }
+__device__ inline void wait_for_store_reads() {
+  FERRY_SM90(cp::cp_async_bulk_wait_group_read(cp::n32_t<0>()));
+}
 
 // Until their writes are complete as well.
 __device__ inline void wait_for_stores() { FERRY_SM90(cp::cp_async_bulk_wait_group(cp::n32_t<0>())); }

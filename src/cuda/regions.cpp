@@ -54,7 +54,8 @@ os::Descriptor DeviceRegion::back(std::size_t offset, std::size_t bytes) {
   properties.requestedHandleTypes = kShareable;
   properties.location = location_of(ordinals_.front());
   Handle handle(driver_);
-  driver_.check(driver_.create(&handle.value, bytes, &properties, 0), fmt::format("take {} MiB of GPU memory", bytes >> 20U));
+  driver_.check(driver_.create(&handle.value, bytes, &properties, 0),
+                fmt::format("take {} MiB of GPU memory", bytes >> 20U));
   int number = -1;
   driver_.check(driver_.export_handle(&number, handle.value, kShareable, 0), "export GPU memory");
   os::Descriptor memory(number);
@@ -65,15 +66,17 @@ os::Descriptor DeviceRegion::back(std::size_t offset, std::size_t bytes) {
 void DeviceRegion::adopt(std::size_t offset, std::size_t bytes, const os::Descriptor& memory) {
   const OnDevice guard(ordinals_.front());
   Handle handle(driver_);
-  driver_.check(driver_.import_handle(&handle.value, reinterpret_cast<void*>(std::intptr_t{memory.get()}), kShareable),
-                "import a peer's GPU memory");
+  driver_.check(
+      driver_.import_handle(&handle.value, reinterpret_cast<void*>(std::intptr_t{memory.get()}), kShareable),
+      "import a peer's GPU memory");
   map({offset, bytes}, handle.value);
 }
 
 void DeviceRegion::map(Mapping mapping, CUmemGenericAllocationHandle handle) {
   std::vector<CUmemAccessDesc> access;
   access.reserve(ordinals_.size());
-  for (const i32 ordinal : ordinals_) access.push_back({location_of(ordinal), CU_MEM_ACCESS_FLAGS_PROT_READWRITE});
+  for (const i32 ordinal : ordinals_)
+    access.push_back({location_of(ordinal), CU_MEM_ACCESS_FLAGS_PROT_READWRITE});
   const CUdeviceptr address = base_ + mapping.offset;
   driver_.check(driver_.map(address, mapping.bytes, 0, handle, 0), "map GPU memory");
   const CUresult result = driver_.set_access(address, mapping.bytes, access.data(), access.size());

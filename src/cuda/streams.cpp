@@ -6,10 +6,13 @@ namespace {
 using Timeline = std::shared_ptr<backend::Timeline>;
 
 void end_with_graph(const Timeline& timeline, cudaGraph_t graph) {
-  const auto end = [](void* pointer) { (*std::unique_ptr<Timeline>(static_cast<Timeline*>(pointer)))->ended = true; };
+  const auto end = [](void* pointer) {
+    (*std::unique_ptr<Timeline>(static_cast<Timeline*>(pointer)))->ended = true;
+  };
   auto held = std::make_unique<Timeline>(timeline);
   cudaUserObject_t object = nullptr;
-  check(cudaUserObjectCreate(&object, held.get(), end, 1, cudaUserObjectNoDestructorSync), "tie memory to a graph");
+  check(cudaUserObjectCreate(&object, held.get(), end, 1, cudaUserObjectNoDestructorSync),
+        "tie memory to a graph");
   static_cast<void>(held.release());
   check(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove), "tie memory to a graph");
 }
@@ -20,7 +23,8 @@ Place Place::of(cudaStream_t stream) {
   Place place;
   cudaStreamCaptureStatus status{};
   check(cudaStreamGetCaptureInfo(stream, &status, &place.capture, &place.graph), "use the stream");
-  if (status == cudaStreamCaptureStatusInvalidated) throw SystemError("the stream's capture has already failed");
+  if (status == cudaStreamCaptureStatusInvalidated)
+    throw SystemError("the stream's capture has already failed");
   if (status == cudaStreamCaptureStatusActive) {
     place.stream = reinterpret_cast<std::uintptr_t>(stream);
   } else {

@@ -1,4 +1,5 @@
-// What Ferry remembers about the caller's streams: the order of a lane's launches, and where memory was freed.
+// What Ferry remembers about the caller's streams: the order of a lane's launches, and where memory was
+// freed.
 #pragma once
 
 #include <map>
@@ -19,8 +20,8 @@ struct Place {
   [[nodiscard]] std::pair<u64, u64> key() const { return {capture, stream}; }
 };
 
-// Keeps one lane's launches in issue order across streams. Eager launches are ordered among themselves, and so
-// are those of one capture; where a graph's replay falls is up to the caller.
+// Keeps one lane's launches in issue order across streams. Eager launches are ordered among themselves, and
+// so are those of one capture; where a graph's replay falls is up to the caller.
 class LaneOrder {
  public:
   LaneOrder();
@@ -40,8 +41,8 @@ class LaneOrder {
   Last captured_;
 };
 
-// Each stream is a timeline. So is each stream of a capture, and that one ends when the graph is destroyed: what
-// a graph has captured is never handed to anyone else while it may be replayed.
+// Each stream is a timeline. So is each stream of a capture, and that one ends when the graph is destroyed:
+// what a graph has captured is never handed to anyone else while it may be replayed.
 class Timelines {
  public:
   std::shared_ptr<backend::Timeline> of(const Place& place);

@@ -58,19 +58,22 @@ class Accumulator {
 };
 
 template <Type type>
-__device__ __forceinline__ void sum_as(const Summands& rows, byte* buffer, const core::Term* terms, i32 thread, i32 threads) {
+__device__ __forceinline__ void sum_as(const Summands& rows, byte* buffer, const core::Term* terms,
+                                       i32 thread, i32 threads) {
   auto* const first = reinterpret_cast<uint4*>(buffer + rows.offset);
   const i32 vectors = rows.stride / 16;
   for (i32 i = thread; i < vectors; i += threads) {
     Accumulator<type> sum;
 #pragma unroll 2
-    for (i32 row = 0; row < rows.count; ++row) sum.add(terms[rows.first_term + row].weight, first[row * vectors + i]);
+    for (i32 row = 0; row < rows.count; ++row)
+      sum.add(terms[rows.first_term + row].weight, first[row * vectors + i]);
     first[i] = sum.rounded();
   }
 }
 
 // Whatever lies past a row's end, up to the stride, is summed too and never stored.
-__device__ __forceinline__ void sum_share(Summands rows, byte* buffer, const core::Term* terms, i32 thread, i32 threads) {
+__device__ __forceinline__ void sum_share(Summands rows, byte* buffer, const core::Term* terms, i32 thread,
+                                          i32 threads) {
   if (rows.type == Type::bfloat16) return sum_as<Type::bfloat16>(rows, buffer, terms, thread, threads);
   if (rows.type == Type::float16) return sum_as<Type::float16>(rows, buffer, terms, thread, threads);
   sum_as<Type::float32>(rows, buffer, terms, thread, threads);

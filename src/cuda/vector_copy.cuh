@@ -1,6 +1,7 @@
 // A warp's copies between global and shared memory, where bulk copies do not exist or cannot take the row.
 //
-// Global memory is accessed 16 bytes at a time whatever the row's alignment. Shared memory takes up the difference.
+// Global memory is accessed 16 bytes at a time whatever the row's alignment. Shared memory takes up the
+// difference.
 #pragma once
 
 #include "core/portable.hpp"
@@ -12,7 +13,9 @@ inline constexpr u32 kAllLanes = 0xffff'ffff;
 
 __device__ inline i32 lane_id() { return static_cast<i32>(threadIdx.x % kWarp); }
 
-__device__ inline u32 misalignment(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer) % 16; }
+__device__ inline u32 misalignment(const void* pointer) {
+  return reinterpret_cast<std::uintptr_t>(pointer) % 16;
+}
 
 // Moves 16 bytes between a register and shared memory that is aligned only for `Word`.
 template <class Word, bool kToShared>
@@ -53,9 +56,11 @@ __device__ __noinline__ void vector_copy(byte* global, byte* shared, i32 bytes) 
   __builtin_assume(__isShared(shared));
   const i32 head = min(bytes, static_cast<i32>((16 - misalignment(global)) % 16));
   const i32 count = (bytes - head) / 16;
-  // The lower half of the warp takes the bytes before the first vector, and the upper half those after the last.
+  // The lower half of the warp takes the bytes before the first vector, and the upper half those after the
+  // last.
   const i32 edge = lane_id() < 16 ? lane_id() : head + count * 16 + lane_id() - 16;
-  if (edge < (lane_id() < 16 ? head : bytes)) (kToShared ? shared : global)[edge] = (kToShared ? global : shared)[edge];
+  if (edge < (lane_id() < 16 ? head : bytes))
+    (kToShared ? shared : global)[edge] = (kToShared ? global : shared)[edge];
 
   auto* const vectors = reinterpret_cast<uint4*>(global + head);
   const u32 skew = misalignment(shared + head);
@@ -69,6 +74,8 @@ __device__ inline void vector_load(byte* shared, const byte* global, i32 bytes) 
   vector_copy<true>(const_cast<byte*>(global), shared, bytes);
 }
 
-__device__ inline void vector_store(byte* global, byte* shared, i32 bytes) { vector_copy<false>(global, shared, bytes); }
+__device__ inline void vector_store(byte* global, byte* shared, i32 bytes) {
+  vector_copy<false>(global, shared, bytes);
+}
 
 }  // namespace ferry::gpu

@@ -20,7 +20,7 @@ struct Identity {
   static Identity mine() {
     Identity identity;
     std::ifstream("/proc/sys/kernel/random/boot_id").read(identity.boot.data(), identity.boot.size());
-    struct stat status {};
+    struct stat status{};
     if (::stat("/proc/self/ns/pid", &status) == 0) identity.pid_namespace = status.st_ino;
     identity.pid = ::getpid();
     return identity;

@@ -16,7 +16,8 @@ namespace ferry::os {
 namespace {
 
 Descriptor open_socket(const Address& address, int kind) {
-  Descriptor socket(::socket(address.storage.ss_family, kind | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "open a socket");
+  Descriptor socket(::socket(address.storage.ss_family, kind | SOCK_CLOEXEC | SOCK_NONBLOCK, 0),
+                    "open a socket");
   if (address.storage.ss_family != AF_UNIX) {
     const int on = 1;
     ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
@@ -34,7 +35,8 @@ bool ready(const Descriptor& socket, short events, Deadline deadline) {
 }
 
 template <class Byte, class Move>
-Transfer move_all(const Descriptor& socket, std::span<Byte> data, short events, Deadline deadline, Move move) {
+Transfer move_all(const Descriptor& socket, std::span<Byte> data, short events, Deadline deadline,
+                  Move move) {
   while (!data.empty()) {
     const ssize_t moved = move(data);
     if (moved > 0) {
@@ -89,7 +91,8 @@ Address Address::parse(std::string_view text) {
   hints.ai_socktype = SOCK_STREAM;
   hints.ai_flags = AI_NUMERICSERV;
   addrinfo* found = nullptr;
-  if (const int error = ::getaddrinfo(host.c_str(), std::string(text.substr(colon + 1)).c_str(), &hints, &found)) {
+  if (const int error =
+          ::getaddrinfo(host.c_str(), std::string(text.substr(colon + 1)).c_str(), &hints, &found)) {
     throw InvalidArgument("cannot resolve '" + std::string(text) + "': " + ::gai_strerror(error));
   }
   Address address;

@@ -33,7 +33,8 @@ struct Expect {
 core::Input input(const backend::Backend& backend, const ConstView& view, const Expect& expect);
 core::Output output(const backend::Backend& backend, const View& view, const Expect& expect);
 
-inline core::Input input(const backend::Backend& backend, const std::optional<ConstView>& view, const Expect& expect) {
+inline core::Input input(const backend::Backend& backend, const std::optional<ConstView>& view,
+                         const Expect& expect) {
   return view ? input(backend, *view, expect) : core::Input{};
 }
 

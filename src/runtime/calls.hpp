@@ -11,7 +11,7 @@ Sent dispatch(Engine& engine, const Tokens& tokens, const Routing& routing, cons
 Sent redispatch(Engine& engine, const Tokens& tokens, const Route& route, const Launch& launch,
                 const Outputs& outputs, Mode mode);
 
-Pending combine(Engine& engine, const ExpertRows& rows, const Route& route, const Sum& sum, const Launch& launch,
-                Mode mode);
+Pending combine(Engine& engine, const ExpertRows& rows, const Route& route, const Sum& sum,
+                const Launch& launch, Mode mode);
 
 }  // namespace ferry::runtime

@@ -43,7 +43,8 @@ auto gather(const Membership& membership, Step step) {
   try {
     mine.result = step();
   } catch (const std::exception& error) {
-    mine.outcome = dynamic_cast<const InvalidArgument*>(&error) != nullptr ? Outcome::invalid : Outcome::failed;
+    mine.outcome =
+        dynamic_cast<const InvalidArgument*>(&error) != nullptr ? Outcome::invalid : Outcome::failed;
     mine.error = Text<256>(error.what());
   }
   std::vector<Entry> entries(membership.ranks, mine);
@@ -56,8 +57,8 @@ auto gather(const Membership& membership, Step step) {
   for (const Entry& entry : entries) {
     const auto rank = static_cast<int>(results.size());
     if (entry.outcome != Outcome::ok) {
-      const std::string message =
-          fmt::format("ferry: rank {}: set-up failed on rank {}: {}", membership.rank, rank, entry.error.view());
+      const std::string message = fmt::format("ferry: rank {}: set-up failed on rank {}: {}", membership.rank,
+                                              rank, entry.error.view());
       if (entry.outcome == Outcome::invalid) throw InvalidArgument(message, rank);
       throw SystemError(message, rank);
     }

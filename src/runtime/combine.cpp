@@ -5,8 +5,8 @@
 namespace ferry::runtime {
 namespace {
 
-void take_arrays(core::CombineCall& call, const backend::Backend& backend, const ExpertRows& rows, const Route& route,
-                 const Sum& sum) {
+void take_arrays(core::CombineCall& call, const backend::Backend& backend, const ExpertRows& rows,
+                 const Route& route, const Sum& sum) {
   const bool compact = route.layout == Layout::compact;
   if (compact && sum.weights) {
     throw Objection("passed Sum::weights with the compact layout, whose rows each stand for several picks");
@@ -17,17 +17,22 @@ void take_arrays(core::CombineCall& call, const backend::Backend& backend, const
 
   const Type type = rows.rows.type;
   const i64 columns = rows.rows.columns;
-  call.rows = input(backend, rows.rows, {"rows", {Type::bfloat16, Type::float16, Type::float32}, route.rows, kAny, true, true});
-  call.row_weights = input(backend, rows.weights, {"ExpertRows::weights", {Type::float32}, route.rows, 1, true});
-  call.values = input(backend, rows.pick_values,
-                      {"ExpertRows::pick_values", {Type::float32}, route.rows, compact ? route.picks : 1, true});
+  call.rows = input(backend, rows.rows,
+                    {"rows", {Type::bfloat16, Type::float16, Type::float32}, route.rows, kAny, true, true});
+  call.row_weights =
+      input(backend, rows.weights, {"ExpertRows::weights", {Type::float32}, route.rows, 1, true});
+  call.values =
+      input(backend, rows.pick_values,
+            {"ExpertRows::pick_values", {Type::float32}, route.rows, compact ? route.picks : 1, true});
 
   call.out = output(backend, sum.out, {"out", {type}, route.tokens, columns, false, true});
-  call.pick_weights = input(backend, sum.weights, {"Sum::weights", {Type::float32}, route.tokens, route.picks});
+  call.pick_weights =
+      input(backend, sum.weights, {"Sum::weights", {Type::float32}, route.tokens, route.picks});
   call.biases[0] = input(backend, sum.biases[0], {"biases[0]", {type}, route.tokens, columns, false, true});
   call.biases[1] = input(backend, sum.biases[1], {"biases[1]", {type}, route.tokens, columns, false, true});
   if (sum.pick_values) {
-    call.out_values = output(backend, *sum.pick_values, {"Sum::pick_values", {Type::float32}, route.tokens, route.picks});
+    call.out_values =
+        output(backend, *sum.pick_values, {"Sum::pick_values", {Type::float32}, route.tokens, route.picks});
   }
 
   core::Shape& shape = call.header.shape;
@@ -38,7 +43,8 @@ void take_arrays(core::CombineCall& call, const backend::Backend& backend, const
   shape.weights = sum.pick_values.has_value();
   shape.each_row = !compact && (sum.round_once || sum.weights);
   if (rows.weights && !compact && shape.each_row) {
-    throw Objection("passed ExpertRows::weights where every row travels, which would round twice; pass Sum::weights");
+    throw Objection(
+        "passed ExpertRows::weights where every row travels, which would round twice; pass Sum::weights");
   }
   call.pullable = compact && !rows.weights;
 }
@@ -56,8 +62,8 @@ void choose_delivery(core::CombineCall& call, const Turn& turn, const Route& rou
 
 }  // namespace
 
-Pending combine(Engine& engine, const ExpertRows& rows, const Route& route, const Sum& sum, const Launch& launch,
-                Mode mode) {
+Pending combine(Engine& engine, const ExpertRows& rows, const Route& route, const Sum& sum,
+                const Launch& launch, Mode mode) {
   Turn turn(engine, core::Operation::combine, launch, mode);
   core::CombineCall call;
   call.lane = turn.lane();

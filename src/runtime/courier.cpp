@@ -10,7 +10,9 @@
 namespace ferry::runtime {
 namespace {
 
-os::Address address_of(Courier::Contact contact) { return os::Address::local(fmt::format("ferry-{:016x}", contact.name)); }
+os::Address address_of(Courier::Contact contact) {
+  return os::Address::local(fmt::format("ferry-{:016x}", contact.name));
+}
 
 }  // namespace
 
@@ -33,7 +35,8 @@ void Courier::start(std::vector<Neighbor> neighbors, Adopt adopt) {
   if (!neighbors_.empty()) thread_ = std::thread(&Courier::serve, this);
 }
 
-std::optional<std::string> Courier::share(Extent extent, const os::Descriptor& memory, os::Deadline deadline) {
+std::optional<std::string> Courier::share(Extent extent, const os::Descriptor& memory,
+                                          os::Deadline deadline) {
   for (const Neighbor& neighbor : neighbors_) {
     const Outgoing outgoing{neighbor.contact, {neighbor.contact.secret, rank_, false, extent, {}}};
     os::Transfer transfer = try_send(outgoing, memory);
@@ -42,15 +45,18 @@ std::optional<std::string> Courier::share(Extent extent, const os::Descriptor& m
       transfer = try_send(outgoing, memory);
     }
     if (transfer != os::Transfer::done) {
-      return fmt::format("rank {} cannot be reached: it has left, is stopped, or is in another network namespace",
-                         neighbor.rank);
+      return fmt::format(
+          "rank {} cannot be reached: it has left, is stopped, or is in another network namespace",
+          neighbor.rank);
     }
   }
 
   std::unique_lock lock(mutex_);
   for (std::size_t i = 0; i < neighbors_.size(); ++i) {
     const Progress& progress = progress_[i];
-    const auto mapped = [&] { return progress.reach.at(static_cast<int>(extent.area)) >= extent.offset + extent.bytes; };
+    const auto mapped = [&] {
+      return progress.reach.at(static_cast<int>(extent.area)) >= extent.offset + extent.bytes;
+    };
     replied_.wait_until(lock, deadline, [&] { return mapped() || !progress.error.empty(); });
     if (mapped()) continue;
     return fmt::format("rank {} has not mapped it: {}", neighbors_[i].rank,
@@ -62,7 +68,8 @@ std::optional<std::string> Courier::share(Extent extent, const os::Descriptor& m
 u64 Courier::reach(Area area) const {
   const std::lock_guard lock(mutex_);
   u64 least = UINT64_MAX;
-  for (const Progress& progress : progress_) least = std::min(least, progress.reach.at(static_cast<int>(area)));
+  for (const Progress& progress : progress_)
+    least = std::min(least, progress.reach.at(static_cast<int>(area)));
   return least;
 }
 
@@ -74,11 +81,13 @@ void Courier::serve() {
     ::poll(entries.data(), entries.size(), replies.empty() ? -1 : 1);
     if (entries[1].revents != 0) return;
     Message message{};
-    if (const auto memory = os::try_receive_datagram(socket_, std::as_writable_bytes(std::span(&message, 1)))) {
+    if (const auto memory =
+            os::try_receive_datagram(socket_, std::as_writable_bytes(std::span(&message, 1)))) {
       if (message.secret == contact_.secret) take(message, *memory, replies);
     }
     // Replies keep their order, since an area's reach grows only from its end.
-    while (!replies.empty() && try_send(replies.front(), {}) != os::Transfer::late) replies.erase(replies.begin());
+    while (!replies.empty() && try_send(replies.front(), {}) != os::Transfer::late)
+      replies.erase(replies.begin());
   }
 }
 
@@ -108,7 +117,8 @@ void Courier::take(const Message& message, const os::Descriptor& memory, std::ve
 }
 
 os::Transfer Courier::try_send(const Outgoing& outgoing, const os::Descriptor& memory) const {
-  return os::try_send_datagram(socket_, address_of(outgoing.to), std::as_bytes(std::span(&outgoing.message, 1)), memory);
+  return os::try_send_datagram(socket_, address_of(outgoing.to),
+                               std::as_bytes(std::span(&outgoing.message, 1)), memory);
 }
 
 }  // namespace ferry::runtime

@@ -46,8 +46,8 @@ class Courier {
   // Messages that came earlier have waited in the socket.
   void start(std::vector<Neighbor> neighbors, Adopt adopt);
 
-  // Hands the next extent of an area to every neighbor, and waits until the deadline for all to map it. Returns
-  // what stands in the way, if anything. A neighbor that is only late still maps it.
+  // Hands the next extent of an area to every neighbor, and waits until the deadline for all to map it.
+  // Returns what stands in the way, if anything. A neighbor that is only late still maps it.
   std::optional<std::string> share(Extent extent, const os::Descriptor& memory, os::Deadline deadline);
 
   // How far every neighbor has mapped this rank's area.

@@ -18,7 +18,8 @@ Route outline(const Engine& engine, const Routing& routing, i64 tokens) {
   const i32 ranks = engine.ranks();
   const bool mask = routing.picks.type == Type::byte;
   if (mask && (routing.experts != 0 || routing.placement || routing.layout != Layout::compact)) {
-    throw Objection("passed a mask for picks, which goes with the compact layout, and no experts or placement");
+    throw Objection(
+        "passed a mask for picks, which goes with the compact layout, and no experts or placement");
   }
   const i32 experts = mask ? ranks : routing.experts;
   check_range("experts", experts, 1, kMaxExperts);
@@ -30,7 +31,8 @@ Route outline(const Engine& engine, const Routing& routing, i64 tokens) {
   check_range("max_tokens", routing.max_tokens, 0, token_limit);
   check_range("max_rows", routing.max_rows, 0, INT32_MAX);
   if (routing.max_tokens > 0 && tokens > routing.max_tokens) {
-    throw Objection("passed {} tokens, capacity is {}; raise max_tokens or split the batch", tokens, routing.max_tokens);
+    throw Objection("passed {} tokens, capacity is {}; raise max_tokens or split the batch", tokens,
+                    routing.max_tokens);
   }
   const Placement& placement = routing.placement;
   if (placement && (placement->experts != experts || std::ssize(placement->first_seats) != ranks + 1)) {
@@ -60,7 +62,9 @@ i64 bounded_rows(const Route& route, i64 max_rows) {
   const i64 alignment = route.alignment;
   if (route.layout == Layout::compact) return tokens;
   if (route.layout == Layout::slabs) return round_up(tokens, alignment);
-  return route.local_experts == 0 ? 0 : (tokens * route.picks + route.local_experts * (alignment - 1)) / alignment * alignment;
+  return route.local_experts == 0
+             ? 0
+             : (tokens * route.picks + route.local_experts * (alignment - 1)) / alignment * alignment;
 }
 
 i64 exact_rows(const Route& route, i64 tokens, std::span<const i32> counts) {
@@ -75,8 +79,8 @@ i64 exact_rows(const Route& route, i64 tokens, std::span<const i32> counts) {
 
 class Dispatcher {
  public:
-  Dispatcher(Engine& engine, Operation operation, const Tokens& tokens, const Launch& launch, const Outputs& outputs,
-             Mode mode)
+  Dispatcher(Engine& engine, Operation operation, const Tokens& tokens, const Launch& launch,
+             const Outputs& outputs, Mode mode)
       : engine_(engine),
         backend_(engine.backend()),
         tokens_(tokens),
@@ -108,7 +112,8 @@ class Dispatcher {
       take_inputs();
       make_route();
       // A slab keeps the size that the bounds give it, so that its stride does not depend on the data.
-      const bool bounded = !waits || routing.max_rows > 0 || (route_.layout == Layout::slabs && routing.max_tokens > 0);
+      const bool bounded =
+          !waits || routing.max_rows > 0 || (route_.layout == Layout::slabs && routing.max_tokens > 0);
       if (bounded) call_.header.max_rows = static_cast<i32>(bounded_rows(route_, routing.max_rows));
       if (routing.max_tokens > 0) call_.header.max_tokens = static_cast<i32>(routing.max_tokens);
       if (!waits) size_outputs(route_.ranks * route_.max_tokens, call_.header.max_rows);
@@ -119,8 +124,8 @@ class Dispatcher {
         route_.max_tokens = tally.max_tokens;
         received_.host_expert_counts.assign(tally.expert_counts, tally.expert_counts + route_.local_experts);
         const bool fixed = route_.layout == Layout::slabs && call_.header.max_rows != core::kUnbounded;
-        size_outputs(tally.tokens,
-                     fixed ? call_.header.max_rows : exact_rows(route_, tally.tokens, received_.host_expert_counts));
+        size_outputs(tally.tokens, fixed ? call_.header.max_rows
+                                         : exact_rows(route_, tally.tokens, received_.host_expert_counts));
       });
     }
     return complete();
@@ -128,7 +133,8 @@ class Dispatcher {
 
  private:
   void check_that_host_may_wait() {
-    if (mode_ == Mode::split) throw Objection("split a dispatch that waits for its counts; set max_tokens, and not sync");
+    if (mode_ == Mode::split)
+      throw Objection("split a dispatch that waits for its counts; set max_tokens, and not sync");
     if (backend_.capturing(launch_.stream)) {
       throw Objection("captured a dispatch that waits for its counts; set max_tokens, and not sync");
     }
@@ -138,8 +144,9 @@ class Dispatcher {
   void take_routing(const Routing& routing) {
     const bool mask = routing.picks.type == Type::byte;
     const i64 tokens = tokens_.rows.rows;
-    call_.reader.ids = input(backend_, routing.picks,
-                             {"picks", {Type::int32, Type::int64, Type::byte}, tokens, mask ? engine_.ranks() : kAny});
+    call_.reader.ids =
+        input(backend_, routing.picks,
+              {"picks", {Type::int32, Type::int64, Type::byte}, tokens, mask ? engine_.ranks() : kAny});
     call_.reader.type = routing.picks.type;
     route_ = outline(engine_, routing, tokens);
     route_.sms = turn_.choose_sms(0);
@@ -167,8 +174,10 @@ class Dispatcher {
     call_.weights = input(backend_, tokens_.weights, {"weights", {Type::float32}, tokens, route_.picks});
     shape.weights = tokens_.weights.has_value();
     if (outputs_.expert_load) {
-      const core::Output load = output(backend_, *outputs_.expert_load, {"expert_load", {Type::int32}, route_.local_experts, 1});
-      if (route_.local_experts > 1 && load.row_stride != sizeof(i32)) throw Objection("passed expert_load with gaps");
+      const core::Output load =
+          output(backend_, *outputs_.expert_load, {"expert_load", {Type::int32}, route_.local_experts, 1});
+      if (route_.local_experts > 1 && load.row_stride != sizeof(i32))
+        throw Objection("passed expert_load with gaps");
       call_.expert_load = reinterpret_cast<i32*>(load.data);
     }
 
@@ -199,7 +208,8 @@ class Dispatcher {
     engine_.watchdog().throw_if_halted();
     if (tally.agreed) return tally;
     engine_.watchdog().throw_next();
-    throw Refused(fmt::format("ferry: rank {}: dispatch refused; another call has thrown the reason", route_.rank));
+    throw Refused(
+        fmt::format("ferry: rank {}: dispatch refused; another call has thrown the reason", route_.rank));
   }
 
   // `rows` counts those of one slab in that layout.
@@ -207,7 +217,8 @@ class Dispatcher {
     const bool slabs = route_.layout == Layout::slabs;
     route_.slab_rows = slabs ? rows : 0;
     route_.rows = slabs ? rows * route_.local_experts : rows;
-    check_range("the rows of the output", route_.rows, 0, INT32_MAX / (route_.layout == Layout::compact ? route_.picks : 1));
+    check_range("the rows of the output", route_.rows, 0,
+                INT32_MAX / (route_.layout == Layout::compact ? route_.picks : 1));
     route_.origins = make(Type::int32, std::min(tokens, route_.rows), core::kFirstRow + route_.picks);
     follow(call_, route_);
     make_outputs();
@@ -226,7 +237,8 @@ class Dispatcher {
     call_.out_rows = strided(received_.rows);
     call_.out_experts = strided(received_.experts);
     call_.out_weights = strided(received_.weights);
-    call_.offer = turn_.offer({call_.out_rows.data, call_.out_rows.row_stride}, rows, call_.header.shape.row_bytes);
+    call_.offer =
+        turn_.offer({call_.out_rows.data, call_.out_rows.row_stride}, rows, call_.header.shape.row_bytes);
     call_.offer.slab_rows = static_cast<i32>(route_.slab_rows);
   }
 
@@ -251,7 +263,8 @@ class Dispatcher {
     const auto bytes = static_cast<std::size_t>(rows * columns * size_of(type));
     Array array{{nullptr, type, rows, columns}, nullptr};
     if (bytes == 0) return array;
-    array.storage = outputs_.allocator ? outputs_.allocator(bytes, are_rows) : engine_.pool().allocate(bytes, timeline_);
+    array.storage =
+        outputs_.allocator ? outputs_.allocator(bytes, are_rows) : engine_.pool().allocate(bytes, timeline_);
     array.data = array.storage.get();
     if (outputs_.allocator) {
       input(backend_, ConstView{array.data, Type::byte, 1}, {"the allocator's memory"});
@@ -263,7 +276,8 @@ class Dispatcher {
   }
 
   Sent complete() {
-    Pending pending = turn_.complete(call_, mode_ == Mode::split ? std::make_shared<Received>(received_) : nullptr);
+    Pending pending =
+        turn_.complete(call_, mode_ == Mode::split ? std::make_shared<Received>(received_) : nullptr);
     return {std::move(received_), std::move(pending)};
   }
 
@@ -282,13 +296,13 @@ class Dispatcher {
 
 }  // namespace
 
-Sent dispatch(Engine& engine, const Tokens& tokens, const Routing& routing, const Launch& launch, const Outputs& outputs,
-              Mode mode) {
+Sent dispatch(Engine& engine, const Tokens& tokens, const Routing& routing, const Launch& launch,
+              const Outputs& outputs, Mode mode) {
   return Dispatcher(engine, Operation::dispatch, tokens, launch, outputs, mode).by(routing);
 }
 
-Sent redispatch(Engine& engine, const Tokens& tokens, const Route& route, const Launch& launch, const Outputs& outputs,
-                Mode mode) {
+Sent redispatch(Engine& engine, const Tokens& tokens, const Route& route, const Launch& launch,
+                const Outputs& outputs, Mode mode) {
   return Dispatcher(engine, Operation::redispatch, tokens, launch, outputs, mode).along(route);
 }
 

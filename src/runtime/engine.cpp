@@ -11,8 +11,8 @@ namespace {
 void check_membership(const Membership& membership) {
   if (membership.ranks < 1 || membership.ranks > core::kMaxRanks || membership.rank < 0 ||
       membership.rank >= membership.ranks) {
-    throw InvalidArgument(fmt::format("ferry: there is no rank {} among {}; a group has 1 to {} ranks", membership.rank,
-                                      membership.ranks, core::kMaxRanks));
+    throw InvalidArgument(fmt::format("ferry: there is no rank {} among {}; a group has 1 to {} ranks",
+                                      membership.rank, membership.ranks, core::kMaxRanks));
   }
   if (membership.ranks > 1 && !membership.all_gather) {
     throw InvalidArgument("ferry: a group of several ranks needs an all_gather; see ferry::rendezvous");
@@ -36,7 +36,8 @@ Engine::Engine(Membership membership, GroupOptions options, const MakeBackend& m
   together(membership_, [&] {
     settle_sms();
     make_state();
-    pool_.emplace(*backend_, *fabric_, roster[rank()].pool_bytes, [this](std::string_view line) { log(line); });
+    pool_.emplace(*backend_, *fabric_, roster[rank()].pool_bytes,
+                  [this](std::string_view line) { log(line); });
     lanes_.emplace(rank(), options_.lanes);
     watchdog_.emplace(rank(), mailboxes_, options_);
   });
@@ -56,7 +57,8 @@ void Engine::connect(const Roster& roster) {
       fabric_.emplace(membership_, roster, *backend_, links[i], options_.timeout);
     } catch (const SystemError& error) {
       if (i + 1 == links.size()) throw;
-      log(fmt::format("falling back from {} to {} ({})", name_of(links[i]), name_of(links[i + 1]), error.what()));
+      log(fmt::format("falling back from {} to {} ({})", name_of(links[i]), name_of(links[i + 1]),
+                      error.what()));
     }
   }
 }
@@ -65,14 +67,17 @@ void Engine::settle_sms() {
   capacity_ = backend_->capacity(link(), sharing_);
   if (options_.sms != 0) capacity_.default_sms = options_.sms;
   if (capacity_.default_sms > capacity_.fair_share) {
-    throw InvalidArgument(fmt::format("{} ranks share its device and must all run at once, which leaves each {} SMs, not {}",
-                                      sharing_, capacity_.fair_share, capacity_.default_sms));
+    throw InvalidArgument(
+        fmt::format("{} ranks share its device and must all run at once, which leaves each {} SMs, not {}",
+                    sharing_, capacity_.fair_share, capacity_.default_sms));
   }
 }
 
 void Engine::make_state() {
   std::size_t bytes = 0;
-  const auto section = [&](std::size_t size) { return std::exchange(bytes, bytes + round_up<std::size_t>(size, 128)); };
+  const auto section = [&](std::size_t size) {
+    return std::exchange(bytes, bytes + round_up<std::size_t>(size, 128));
+  };
   const std::size_t lanes = section(sizeof(core::LaneState) * options_.lanes);
   const std::size_t addresses = section(sizeof(core::Addresses) * ranks());
   const std::size_t traffic = section(sizeof(core::LinkCounters) * ranks());
@@ -95,7 +100,8 @@ void Engine::make_state() {
   mail_ = backend_->reserve_on_host(mail_bytes);
   mail_->back(0, mail_bytes);
   mailboxes_ = {reinterpret_cast<core::Mailbox*>(mail_->base()), static_cast<std::size_t>(options_.lanes)};
-  for (core::Mailbox& mailbox : mailboxes_) mailbox.timeout_ns = std::chrono::nanoseconds(options_.timeout).count();
+  for (core::Mailbox& mailbox : mailboxes_)
+    mailbox.timeout_ns = std::chrono::nanoseconds(options_.timeout).count();
 }
 
 Pool& Engine::pool() {
@@ -156,6 +162,8 @@ void Engine::reset() {
   });
 }
 
-void Engine::log(std::string_view line) const { options_.log(fmt::format("ferry: rank {}: {}", rank(), line)); }
+void Engine::log(std::string_view line) const {
+  options_.log(fmt::format("ferry: rank {}: {}", rank(), line));
+}
 
 }  // namespace ferry::runtime

@@ -8,7 +8,8 @@ Fabric::Fabric(const Membership& membership, const Roster& roster, backend::Back
   const i32 ranks = membership.ranks;
   const Roster::Card& card = roster[rank_];
   const auto staging = static_cast<i64>(card.staging_bytes / card.lanes);
-  window_bytes_ = round_up<std::size_t>(core::WindowLayout(ranks, staging, 0).bytes() * card.lanes, backend::kGranule);
+  window_bytes_ =
+      round_up<std::size_t>(core::WindowLayout(ranks, staging, 0).bytes() * card.lanes, backend::kGranule);
 
   const auto reserve = [&](i32 rank, std::span<const i32> devices) {
     // Rows in a slower link's memory would be slow for the experts too.
@@ -33,7 +34,8 @@ Fabric::Fabric(const Membership& membership, const Roster& roster, backend::Back
       byte* const part = areas_[rank_].window->base() + lane * layout.bytes();
       if (link == Link::gpu_peer) backend.zero(part, layout.ring(part, 0) - part);
     }
-    return Introduction{courier_->contact(), &areas_[rank_], backend.capacity(link, roster.sharing()).streaming_bytes};
+    return Introduction{courier_->contact(), &areas_[rank_],
+                        backend.capacity(link, roster.sharing()).streaming_bytes};
   });
 
   i64 streaming = INT64_MAX;
@@ -49,12 +51,14 @@ Fabric::Fabric(const Membership& membership, const Roster& roster, backend::Back
       if (!roster.in_this_process(rank)) neighbors.push_back({rank, peers[rank].contact});
     }
     courier_->start(std::move(neighbors), [this](i32 rank, Extent extent, const os::Descriptor& memory) {
-      (extent.area == Area::window ? areas_[rank].window : areas_[rank].pool)->adopt(extent.offset, extent.bytes, memory);
+      (extent.area == Area::window ? areas_[rank].window : areas_[rank].pool)
+          ->adopt(extent.offset, extent.bytes, memory);
     });
   });
 
   together(membership, [&] {
-    if (const auto obstacle = courier_->share({Area::window, 0, window_bytes_}, window, os::Clock::now() + timeout)) {
+    if (const auto obstacle =
+            courier_->share({Area::window, 0, window_bytes_}, window, os::Clock::now() + timeout)) {
       throw SystemError("cannot share its window: " + *obstacle);
     }
   });

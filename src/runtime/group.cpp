@@ -32,13 +32,15 @@ Group::Group(Membership membership, GroupOptions options) {
 Group& Group::operator=(Group&& other) noexcept = default;
 Group::~Group() = default;
 
-Received Group::dispatch(const Tokens& tokens, const Routing& routing, const Launch& launch, const Outputs& outputs) {
+Received Group::dispatch(const Tokens& tokens, const Routing& routing, const Launch& launch,
+                         const Outputs& outputs) {
   Sent sent = runtime::dispatch(engine(), tokens, routing, launch, outputs, Mode::whole);
   check();
   return std::move(sent.received);
 }
 
-Received Group::redispatch(const Tokens& tokens, const Route& route, const Launch& launch, const Outputs& outputs) {
+Received Group::redispatch(const Tokens& tokens, const Route& route, const Launch& launch,
+                           const Outputs& outputs) {
   Sent sent = runtime::redispatch(engine(), tokens, route, launch, outputs, Mode::whole);
   check();
   return std::move(sent.received);
@@ -49,17 +51,21 @@ void Group::combine(const ExpertRows& rows, const Route& route, const Sum& sum, 
   check();
 }
 
-// A send leaves earlier refusals to its receive: throwing here would force a receive that waits for the peers.
+// A send leaves earlier refusals to its receive: throwing here would force a receive that waits for the
+// peers.
 
-Sent Group::send_dispatch(const Tokens& tokens, const Routing& routing, const Launch& launch, const Outputs& outputs) {
+Sent Group::send_dispatch(const Tokens& tokens, const Routing& routing, const Launch& launch,
+                          const Outputs& outputs) {
   return runtime::dispatch(engine(), tokens, routing, launch, outputs, Mode::split);
 }
 
-Sent Group::send_redispatch(const Tokens& tokens, const Route& route, const Launch& launch, const Outputs& outputs) {
+Sent Group::send_redispatch(const Tokens& tokens, const Route& route, const Launch& launch,
+                            const Outputs& outputs) {
   return runtime::redispatch(engine(), tokens, route, launch, outputs, Mode::split);
 }
 
-Pending Group::send_combine(const ExpertRows& rows, const Route& route, const Sum& sum, const Launch& launch) {
+Pending Group::send_combine(const ExpertRows& rows, const Route& route, const Sum& sum,
+                            const Launch& launch) {
   return runtime::combine(engine(), rows, route, sum, launch, Mode::split);
 }
 
@@ -67,9 +73,11 @@ Array Group::allocate(Type type, std::int64_t rows, std::int64_t columns, Stream
   i64 bytes = 0;
   if (rows < 0 || columns < 0 || size_of(type) == 0 || __builtin_mul_overflow(rows, columns, &bytes) ||
       __builtin_mul_overflow(bytes, size_of(type), &bytes)) {
-    throw InvalidArgument(fmt::format("ferry: rank {}: cannot allocate an array of [{}, {}]", rank(), rows, columns), rank());
+    throw InvalidArgument(
+        fmt::format("ferry: rank {}: cannot allocate an array of [{}, {}]", rank(), rows, columns), rank());
   }
-  std::shared_ptr<void> storage = bytes == 0 ? nullptr : engine().pool().allocate(bytes, engine().backend().timeline(stream));
+  std::shared_ptr<void> storage =
+      bytes == 0 ? nullptr : engine().pool().allocate(bytes, engine().backend().timeline(stream));
   return {{storage.get(), type, rows, columns}, std::move(storage)};
 }
 

@@ -25,7 +25,8 @@ std::shared_ptr<void> Heap::allocate(std::size_t bytes, const Timeline& timeline
   used_ += bytes;
   lock.unlock();
 
-  return {base() + run.offset, [heap = shared_from_this(), offset = run.offset, gap = Gap{bytes, timeline}](void*) {
+  return {base() + run.offset,
+          [heap = shared_from_this(), offset = run.offset, gap = Gap{bytes, timeline}](void*) {
             const std::lock_guard guard(heap->mutex_);
             heap->used_ -= gap.bytes;
             heap->give_back(offset, gap);

@@ -17,9 +17,10 @@ class Heap : public std::enable_shared_from_this<Heap> {
   Heap(std::shared_ptr<backend::Region> region, std::size_t capacity)
       : region_(std::move(region)), capacity_(capacity) {}
 
-  // Null if the region is full. The result keeps the heap alive. Once freed it serves `timeline` alone until that
-  // ends, since work on it may still be pending there.
-  std::shared_ptr<void> allocate(std::size_t bytes, const Timeline& timeline, const OnGrowth& on_growth = nullptr);
+  // Null if the region is full. The result keeps the heap alive. Once freed it serves `timeline` alone until
+  // that ends, since work on it may still be pending there.
+  std::shared_ptr<void> allocate(std::size_t bytes, const Timeline& timeline,
+                                 const OnGrowth& on_growth = nullptr);
 
   [[nodiscard]] byte* base() const { return region_->base(); }
   [[nodiscard]] std::size_t capacity() const { return capacity_; }

@@ -14,8 +14,8 @@
 
 namespace ferry::runtime {
 
-// The choice depends only on which receives are pending, never on how many calls came before: ranks may replay
-// different graphs in the same step.
+// The choice depends only on which receives are pending, never on how many calls came before: ranks may
+// replay different graphs in the same step.
 class Lanes {
  public:
   // A lane that one thread has to itself while it launches.
@@ -67,8 +67,10 @@ class Lanes {
   [[nodiscard]] i32 choose(std::optional<int> wanted) const {
     const auto count = static_cast<i32>(states_.size());
     if (wanted) {
-      if (*wanted < 0 || *wanted >= count) fail(fmt::format("there is no lane {}; the group has {}", *wanted, count));
-      if (states_[*wanted].ticket != 0) fail(fmt::format("lane {} has a receive pending; finish that first", *wanted));
+      if (*wanted < 0 || *wanted >= count)
+        fail(fmt::format("there is no lane {}; the group has {}", *wanted, count));
+      if (states_[*wanted].ticket != 0)
+        fail(fmt::format("lane {} has a receive pending; finish that first", *wanted));
       return *wanted;
     }
     for (i32 index = 0; index < count; ++index) {

@@ -24,18 +24,20 @@ std::string_view pick_name(Enum value, Names... names) {
 // Each thing on which ranks must agree, as what a rank does.
 std::vector<std::string> traits_of(const Shape& shape) {
   const bool combine = shape.operation == core::Operation::combine;
-  return {fmt::format("is in {}", name_of(shape.operation)),
-          fmt::format("passed rows of {} x {}", shape.columns, name_of(shape.type)),
-          fmt::format("passed {} scales of {} bytes a row", shape.scales, shape.scale_size),
-          fmt::format("passed {}{}", shape.weights ? "" : "no ", combine ? "pick_values" : "weights"),
-          shape.each_row ? "sends every row back (round_once, or weights at the source)" : "sends partial sums back",
-          fmt::format("passed {} picks a token", shape.picks),
-          fmt::format("passed {} experts", shape.experts),
-          fmt::format("asked for the {} layout", name_of(shape.layout)),
-          fmt::format("asked for alignment {}", shape.alignment),
-          shape.placement == 0 ? "passed no placement" : fmt::format("passed placement {:08x}", shape.placement),
-          fmt::format("passed the route of dispatch {} in lane {}", (shape.route - 1) / core::kMaxLanes,
-                      (shape.route - 1) % core::kMaxLanes)};
+  return {
+      fmt::format("is in {}", name_of(shape.operation)),
+      fmt::format("passed rows of {} x {}", shape.columns, name_of(shape.type)),
+      fmt::format("passed {} scales of {} bytes a row", shape.scales, shape.scale_size),
+      fmt::format("passed {}{}", shape.weights ? "" : "no ", combine ? "pick_values" : "weights"),
+      shape.each_row ? "sends every row back (round_once, or weights at the source)"
+                     : "sends partial sums back",
+      fmt::format("passed {} picks a token", shape.picks),
+      fmt::format("passed {} experts", shape.experts),
+      fmt::format("asked for the {} layout", name_of(shape.layout)),
+      fmt::format("asked for alignment {}", shape.alignment),
+      shape.placement == 0 ? "passed no placement" : fmt::format("passed placement {:08x}", shape.placement),
+      fmt::format("passed the route of dispatch {} in lane {}", (shape.route - 1) / core::kMaxLanes,
+                  (shape.route - 1) % core::kMaxLanes)};
 }
 
 std::string mismatch(const Report& report) {
@@ -44,20 +46,21 @@ std::string mismatch(const Report& report) {
   std::size_t i = 0;
   while (i + 1 < theirs.size() && theirs[i] == ours[i]) ++i;
   const std::string others = report.agreeing > 1 ? fmt::format(" (like {} more)", report.agreeing - 1) : "";
-  return fmt::format("{}, while rank {}{} {}; every rank must make the same call", theirs[i], report.witness, others,
-                     ours[i]);
+  return fmt::format("{}, while rank {}{} {}; every rank must make the same call", theirs[i], report.witness,
+                     others, ours[i]);
 }
 
 std::string overflow(const Report& report) {
   const std::string where = report.place < 0 ? "" : fmt::format(" for its expert {}", report.place);
-  return fmt::format("would receive {} rows{}, capacity is {}; raise max_rows", report.value, where, report.limit);
+  return fmt::format("would receive {} rows{}, capacity is {}; raise max_rows", report.value, where,
+                     report.limit);
 }
 
 std::string timeout(const Report& report) {
-  const std::string_view what = pick_name(
-      report.awaited, "did not finish the call before", "did not get all of its SMs", "did not make the call",
-      "did not say where its rows go", "did not send its rows", "did not take the rows sent to it",
-      "did not finish reading this rank's rows");
+  const std::string_view what =
+      pick_name(report.awaited, "did not finish the call before", "did not get all of its SMs",
+                "did not make the call", "did not say where its rows go", "did not send its rows",
+                "did not take the rows sent to it", "did not finish reading this rank's rows");
   return fmt::format("{} within {:g} s; later calls fail until the group is reset", what,
                      static_cast<double>(report.limit) / 1e9);
 }
@@ -76,8 +79,8 @@ std::string deed(const Report& report) {
     case Problem::mismatch:
       return mismatch(report);
     case Problem::too_many_tokens:
-      return fmt::format("passed {} tokens, capacity on rank {} is {}; raise max_tokens or split the batch", report.value,
-                         report.witness, report.limit);
+      return fmt::format("passed {} tokens, capacity on rank {} is {}; raise max_tokens or split the batch",
+                         report.value, report.witness, report.limit);
     case Problem::overflow:
       return overflow(report);
     case Problem::timeout:
@@ -92,13 +95,18 @@ std::string_view name_of(Type type) {
   return pick_name(type, "byte", "int32", "int64", "float16", "bfloat16", "float32");
 }
 std::string_view name_of(Layout layout) { return pick_name(layout, "compact", "expanded", "slabs"); }
-std::string_view name_of(Link link) { return pick_name(link, "shared memory", "GPU peer access", "pinned host memory"); }
-std::string_view name_of(core::Operation operation) { return pick_name(operation, "dispatch", "redispatch", "combine"); }
+std::string_view name_of(Link link) {
+  return pick_name(link, "shared memory", "GPU peer access", "pinned host memory");
+}
+std::string_view name_of(core::Operation operation) {
+  return pick_name(operation, "dispatch", "redispatch", "combine");
+}
 
 std::string describe(const Report& report, i32 rank, i32 lane) {
-  return fmt::format("ferry: rank {}: {} {}{} {}: rank {} {}", rank, name_of(report.operation), report.sequence,
-                     lane == 0 ? "" : fmt::format(" in lane {}", lane),
-                     report.problem == Problem::timeout ? "timed out" : "refused", report.culprit, deed(report));
+  return fmt::format("ferry: rank {}: {} {}{} {}: rank {} {}", rank, name_of(report.operation),
+                     report.sequence, lane == 0 ? "" : fmt::format(" in lane {}", lane),
+                     report.problem == Problem::timeout ? "timed out" : "refused", report.culprit,
+                     deed(report));
 }
 
 }  // namespace ferry::runtime

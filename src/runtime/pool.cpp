@@ -11,9 +11,11 @@ Pool::Pool(backend::Backend& backend, Fabric& fabric, std::size_t capacity, Log 
 std::shared_ptr<void> Pool::allocate(std::size_t bytes, const Heap::Timeline& timeline) {
   if (!shared_ || quarantined_) return allocate_elsewhere(bytes, timeline);
   const auto share = [this](std::size_t offset, std::size_t growth, const os::Descriptor& memory) {
-    // A peer may be held up inside its driver by a kernel that waits for this rank, so do not wait long for it.
+    // A peer may be held up inside its driver by a kernel that waits for this rank, so do not wait long for
+    // it.
     constexpr auto kPatience = std::chrono::seconds(2);
-    if (const auto obstacle = courier_.share({Area::pool, offset, growth}, memory, os::Clock::now() + kPatience)) {
+    if (const auto obstacle =
+            courier_.share({Area::pool, offset, growth}, memory, os::Clock::now() + kPatience)) {
       log_(fmt::format("rows past byte {} of the pool are staged for now, as {}", offset, *obstacle));
     }
   };
@@ -40,7 +42,8 @@ std::shared_ptr<void> Pool::allocate_elsewhere(std::size_t bytes, const Heap::Ti
 
 i64 Pool::offset_of(const void* data, std::size_t bytes) const {
   if (!shared_) return core::Offer::kStaged;
-  const std::size_t offset = reinterpret_cast<std::uintptr_t>(data) - reinterpret_cast<std::uintptr_t>(shared_->base());
+  const std::size_t offset =
+      reinterpret_cast<std::uintptr_t>(data) - reinterpret_cast<std::uintptr_t>(shared_->base());
   const std::size_t visible = std::min(shared_->mapped(), courier_.reach(Area::pool));
   return offset <= visible && bytes <= visible - offset ? static_cast<i64>(offset) : core::Offer::kStaged;
 }

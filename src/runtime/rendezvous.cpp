@@ -26,8 +26,9 @@ void check_rank(int rank, int ranks) {
 [[noreturn]] void throw_missing(int rank, int missing, bool gone, milliseconds timeout) {
   const std::string prefix = fmt::format("ferry: rank {}: rendezvous failed: rank {}", rank, missing);
   if (gone) throw SystemError(prefix + " has left, or was started with another number of ranks", missing);
-  throw Timeout(fmt::format("{} did not arrive within {:g} s", prefix, static_cast<double>(timeout.count()) / 1e3),
-                missing);
+  throw Timeout(
+      fmt::format("{} did not arrive within {:g} s", prefix, static_cast<double>(timeout.count()) / 1e3),
+      missing);
 }
 
 template <class T>
@@ -56,7 +57,8 @@ class Star {
     std::copy(mine.begin(), mine.end(), all.begin());
     Verdict verdict;
     for (int rank = 1; rank < ranks_ && verdict.missing < 0; ++rank) {
-      const os::Transfer transfer = os::receive_all(sockets_[rank], all.subspan(rank * mine.size(), mine.size()), deadline);
+      const os::Transfer transfer =
+          os::receive_all(sockets_[rank], all.subspan(rank * mine.size(), mine.size()), deadline);
       if (transfer != os::Transfer::done) verdict = {rank, transfer == os::Transfer::closed ? 1 : 0};
     }
     answer(verdict, all);
@@ -80,7 +82,9 @@ class Star {
   void admit(os::Descriptor listener) {
     const os::Deadline deadline = os::Clock::now() + timeout_;
     std::vector<os::Descriptor> strangers;
-    const auto absent = [&] { return std::find_if(sockets_.begin() + 1, sockets_.end(), std::logical_not()); };
+    const auto absent = [&] {
+      return std::find_if(sockets_.begin() + 1, sockets_.end(), std::logical_not());
+    };
     while (absent() != sockets_.end() && os::Clock::now() < deadline) {
       std::vector<pollfd> entries;
       entries.reserve(strangers.size() + 1);
@@ -95,12 +99,14 @@ class Star {
     }
     // Closed before anyone is answered, so that the same address can serve the next rendezvous.
     listener = {};
-    answer(absent() == sockets_.end() ? Verdict{} : Verdict{static_cast<i32>(absent() - sockets_.begin()), 0}, {});
+    answer(absent() == sockets_.end() ? Verdict{} : Verdict{static_cast<i32>(absent() - sockets_.begin()), 0},
+           {});
   }
 
   void greet(os::Descriptor socket) {
     Greeting greeting{};
-    if (os::receive_all(socket, bytes_of(greeting), os::Clock::now() + milliseconds(500)) == os::Transfer::done &&
+    if (os::receive_all(socket, bytes_of(greeting), os::Clock::now() + milliseconds(500)) ==
+            os::Transfer::done &&
         greeting.magic == kMagic && greeting.ranks == ranks_ && greeting.rank > 0 && greeting.rank < ranks_ &&
         !sockets_[greeting.rank]) {
       sockets_[greeting.rank] = std::move(socket);
@@ -111,7 +117,8 @@ class Star {
     const os::Deadline deadline = os::Clock::now() + timeout_;
     for (const os::Descriptor& socket : sockets_) {
       // A rank that is gone by now is missed in the next round.
-      if (socket && os::send_all(socket, bytes_of(verdict), deadline) == os::Transfer::done && verdict.missing < 0) {
+      if (socket && os::send_all(socket, bytes_of(verdict), deadline) == os::Transfer::done &&
+          verdict.missing < 0) {
         os::send_all(socket, all, deadline);
       }
     }
@@ -124,7 +131,8 @@ class Star {
     os::send_all(sockets_[0], mine, deadline);  // if this fails, a verdict may still say why
     Verdict verdict;
     os::Transfer transfer = os::receive_all(sockets_[0], bytes_of(verdict), deadline);
-    if (transfer == os::Transfer::done && verdict.missing < 0) transfer = os::receive_all(sockets_[0], all, deadline);
+    if (transfer == os::Transfer::done && verdict.missing < 0)
+      transfer = os::receive_all(sockets_[0], all, deadline);
     if (transfer != os::Transfer::done) verdict = {0, transfer == os::Transfer::closed ? 1 : 0};
     if (verdict.missing >= 0) throw_missing(rank_, verdict.missing, verdict.gone != 0, timeout_);
   }
@@ -144,14 +152,17 @@ class Table {
     const u64 round = ++rounds_[rank];
     // No rank gets two rounds ahead, so two places each are enough.
     parts_[rank].at(round % 2).assign(mine.begin(), mine.end());
-    const auto behind = [&] { return std::find_if(rounds_.begin(), rounds_.end(), [&](u64 r) { return r < round; }); };
+    const auto behind = [&] {
+      return std::find_if(rounds_.begin(), rounds_.end(), [&](u64 r) { return r < round; });
+    };
     if (behind() == rounds_.end()) arrived_.notify_all();
     if (!arrived_.wait_for(lock, timeout_, [&] { return behind() == rounds_.end(); })) {
       throw_missing(rank, static_cast<int>(behind() - rounds_.begin()), false, timeout_);
     }
     auto next = all.begin();
     for (const auto& part : parts_) {
-      if (part.at(round % 2).size() != mine.size()) throw InvalidArgument("ferry: ranks gather different sizes");
+      if (part.at(round % 2).size() != mine.size())
+        throw InvalidArgument("ferry: ranks gather different sizes");
       next = std::copy_n(part.at(round % 2).begin(), mine.size(), next);
     }
   }
@@ -169,7 +180,8 @@ class Table {
 Membership rendezvous(std::string_view address, int rank, int ranks, milliseconds timeout) {
   check_rank(rank, ranks);
   const auto star = std::make_shared<Star>(address, rank, ranks, timeout);
-  return {rank, ranks, [star](std::span<const byte> mine, std::span<byte> all) { star->all_gather(mine, all); }};
+  return {rank, ranks,
+          [star](std::span<const byte> mine, std::span<byte> all) { star->all_gather(mine, all); }};
 }
 
 std::vector<Membership> thread_rendezvous(int ranks, milliseconds timeout) {
@@ -178,8 +190,9 @@ std::vector<Membership> thread_rendezvous(int ranks, milliseconds timeout) {
   std::vector<Membership> memberships;
   memberships.reserve(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
-    memberships.push_back(
-        {rank, ranks, [table, rank](std::span<const byte> mine, std::span<byte> all) { table->all_gather(rank, mine, all); }});
+    memberships.push_back({rank, ranks, [table, rank](std::span<const byte> mine, std::span<byte> all) {
+                             table->all_gather(rank, mine, all);
+                           }});
   }
   return memberships;
 }

@@ -15,7 +15,8 @@ void check_options(const GroupOptions& options) {
   check("staging_bytes", options.staging_bytes, 0, kTebibyte / 4);
   check("pool_bytes", options.pool_bytes, 0, kTebibyte);
   check("sms", options.sms, 0, 1024);
-  check("timeout (ms)", options.timeout.count(), 1, std::chrono::milliseconds(std::chrono::days(365)).count());
+  check("timeout (ms)", options.timeout.count(), 1,
+        std::chrono::milliseconds(std::chrono::days(365)).count());
 }
 
 Roster::Card Roster::card_of(const GroupOptions& options, const backend::Backend& backend) {
@@ -34,13 +35,18 @@ Roster::Roster(i32 rank, std::vector<Card> cards) : rank_(rank), cards_(std::mov
   for (i32 other = 1; other < std::ssize(cards_); ++other) {
     const Card& card = cards_[other];
     const auto fail = [&](const std::string& what) {
-      throw InvalidArgument(fmt::format("ferry: rank {}: set-up failed: rank {} {}", rank, other, what), other);
+      throw InvalidArgument(fmt::format("ferry: rank {}: set-up failed: rank {} {}", rank, other, what),
+                            other);
     };
     const auto same = [&](const char* name, auto theirs, auto ours) {
-      if (theirs != ours) fail(fmt::format("has {} {}, and rank 0 has {}; they must agree", name, theirs, ours));
+      if (theirs != ours)
+        fail(fmt::format("has {} {}, and rank 0 has {}; they must agree", name, theirs, ours));
     };
-    const auto device = [](const Card& of) { return std::string_view(of.device == Device::cpu ? "cpu" : "cuda"); };
-    if (card.process.boot != first.process.boot) fail("is on another machine than rank 0; a group lives on one");
+    const auto device = [](const Card& of) {
+      return std::string_view(of.device == Device::cpu ? "cpu" : "cuda");
+    };
+    if (card.process.boot != first.process.boot)
+      fail("is on another machine than rank 0; a group lives on one");
     same("device", device(card), device(first));
     same("lanes", card.lanes, first.lanes);
     same("staging_bytes", card.staging_bytes, first.staging_bytes);

@@ -18,7 +18,8 @@ Placement make_placement(Engine& engine, std::span<const int> owners) {
   PlacementTable table{static_cast<i32>(owners.size()), 2166136261U, std::vector<i32>(ranks + 1), nullptr};
   for (i32 expert = 0; expert < table.experts; ++expert) {
     const i32 owner = owners[expert];
-    if (owner < 0 || owner >= ranks) fail(fmt::format("owners[{}] is {}; expected 0 to {}", expert, owner, ranks - 1));
+    if (owner < 0 || owner >= ranks)
+      fail(fmt::format("owners[{}] is {}; expected 0 to {}", expert, owner, ranks - 1));
     ++table.first_seats[owner + 1];
     table.hash = (table.hash ^ static_cast<u32>(owner)) * 16777619U;  // FNV-1a
   }
@@ -53,14 +54,17 @@ i32 local_experts(const Placement& placement, i32 experts, i32 rank, i32 ranks) 
 void check_route(const Engine& engine, const Route& route) {
   if (route.ledger.data == nullptr) throw Objection("passed a route that no dispatch has made");
   if (route.rank != engine.rank() || route.ranks != engine.ranks()) {
-    throw Objection("passed the route of rank {} of {}; expected its own, of {} ranks", route.rank, route.ranks,
-                    engine.ranks());
+    throw Objection("passed the route of rank {} of {}; expected its own, of {} ranks", route.rank,
+                    route.ranks, engine.ranks());
   }
   const backend::Backend& backend = engine.backend();
   constexpr i64 kPickWords = sizeof(core::Pick) / sizeof(i32);
-  input(backend, ConstView(route.ledger), {"route.ledger", {Type::int32}, core::Ledger::size(route.ranks, route.experts)});
-  input(backend, ConstView(route.plan), {"route.plan", {Type::int32}, route.tokens, route.picks * kPickWords});
-  input(backend, ConstView(route.origins), {"route.origins", {Type::int32}, kAny, core::kFirstRow + route.picks});
+  input(backend, ConstView(route.ledger),
+        {"route.ledger", {Type::int32}, core::Ledger::size(route.ranks, route.experts)});
+  input(backend, ConstView(route.plan),
+        {"route.plan", {Type::int32}, route.tokens, route.picks * kPickWords});
+  input(backend, ConstView(route.origins),
+        {"route.origins", {Type::int32}, kAny, core::kFirstRow + route.picks});
 }
 
 void follow(core::Call& call, const Route& route) {

@@ -7,8 +7,8 @@ namespace ferry {
 
 struct PlacementTable {
   i32 experts;
-  u32 hash;                      // never 0
-  std::vector<i32> first_seats;  // a rank each, and one more
+  u32 hash;                       // never 0
+  std::vector<i32> first_seats;   // a rank each, and one more
   std::shared_ptr<void> storage;  // on the device: `first_seats`, and then a home an expert
 };
 

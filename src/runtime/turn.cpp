@@ -7,21 +7,26 @@
 namespace ferry::runtime {
 
 Turn::Turn(Engine& engine, core::Operation operation, const Launch& launch, Mode mode)
-    : engine_(engine), operation_(operation), launch_(launch), mode_(mode), hold_(engine.lanes().take(launch.lane)) {
+    : engine_(engine),
+      operation_(operation),
+      launch_(launch),
+      mode_(mode),
+      hold_(engine.lanes().take(launch.lane)) {
   engine.watchdog().throw_if_halted();
 }
 
 i32 Turn::choose_sms(i32 preferred) {
   const backend::Capacity& capacity = engine_.capacity();
   if (launch_.sms < 0 || launch_.sms > capacity.fair_share) {
-    throw Objection("passed {} for sms; expected 0 to {}, so that all {} ranks on its device can run at once", launch_.sms,
-                    capacity.fair_share, engine_.sharing());
+    throw Objection("passed {} for sms; expected 0 to {}, so that all {} ranks on its device can run at once",
+                    launch_.sms, capacity.fair_share, engine_.sharing());
   }
   if (launch_.sms > 0) return sms_ = launch_.sms;
   if (preferred > 0) return sms_ = std::min(preferred, capacity.fair_share);
   // Lanes may run side by side, and a kernel that cannot start would keep the others waiting.
   const bool beside_others = engine_.options().sms == 0 && (launch_.lane || mode_ == Mode::split);
-  const i32 limit = beside_others ? std::max(1, capacity.fair_share / engine_.options().lanes) : capacity.fair_share;
+  const i32 limit =
+      beside_others ? std::max(1, capacity.fair_share / engine_.options().lanes) : capacity.fair_share;
   return sms_ = std::min(capacity.default_sms, limit);
 }
 
@@ -31,11 +36,13 @@ bool Turn::sends_ahead(const core::Format& format, i64 messages, bool in_place) 
   check_range("the number of messages to one rank", slots, 0, INT32_MAX);
   const i64 bytes = slots * ring.slot_bytes;
   if (mode_ == Mode::split) {
-    if (launch_.delivery == Delivery::direct) throw Objection("asked for direct delivery in a split call, which stages");
+    if (launch_.delivery == Delivery::direct)
+      throw Objection("asked for direct delivery in a split call, which stages");
     if (slots <= ring.slots) return true;
-    throw Objection("split a call that may send {} bytes to one rank, capacity is {}; raise staging_bytes to {}", bytes,
-                    engine_.layout().ring_bytes(),
-                    core::WindowLayout::staging_for(engine_.ranks(), bytes) * engine_.options().lanes);
+    throw Objection(
+        "split a call that may send {} bytes to one rank, capacity is {}; raise staging_bytes to {}", bytes,
+        engine_.layout().ring_bytes(),
+        core::WindowLayout::staging_for(engine_.ranks(), bytes) * engine_.options().lanes);
   }
   // Going ahead saves the wait for the headers, but costs the receiver a copy that direct rows do not need.
   constexpr i64 kCheaperThanWaiting = 128 << 10;
@@ -47,7 +54,8 @@ core::Offer Turn::offer(core::Input rows, i64 count, i64 row_bytes) const {
   core::Offer offer{.row_stride = rows.row_stride};
   if (launch_.delivery == Delivery::staged || mode_ == Mode::split || count == 0) return offer;
   const i64 offset = engine_.pool().offset_of(rows.data, (count - 1) * rows.row_stride + row_bytes);
-  const bool aligned = row_bytes % core::kRowAlignment != 0 || (offset | rows.row_stride) % core::kRowAlignment == 0;
+  const bool aligned =
+      row_bytes % core::kRowAlignment != 0 || (offset | rows.row_stride) % core::kRowAlignment == 0;
   if (offset != core::Offer::kStaged && aligned) {
     offer.pool_offset = offset;
   } else if (launch_.delivery == Delivery::direct) {
@@ -67,13 +75,15 @@ void Turn::refuse(const std::exception& error) {
     engine_.backend().launch(&call, {launch_.stream, 1});
   }
   const i32 rank = engine_.rank();
-  const std::string message = fmt::format("ferry: rank {0}: {1} refused: rank {0} {2}", rank, name_of(operation_), reason);
+  const std::string message =
+      fmt::format("ferry: rank {0}: {1} refused: rank {0} {2}", rank, name_of(operation_), reason);
   if (objection) throw InvalidArgument(message, rank);
   throw SystemError(message, rank);
 }
 
 Pending Turn::pending(std::function<backend::AnyCall()> call) {
-  return Pending([weak = engine_.weak_from_this(), call = std::move(call), lane = hold_.index(), ticket = hold_.keep(),
+  return Pending([weak = engine_.weak_from_this(), call = std::move(call), lane = hold_.index(),
+                  ticket = hold_.keep(),
                   target = backend::Target{launch_.stream, sms_}](std::optional<Stream> stream) {
     const std::shared_ptr<Engine> engine = weak.lock();
     if (!engine) throw InvalidArgument("ferry: the group was closed after this call was sent");

@@ -1,5 +1,5 @@
-// One call's turn in a lane. Whatever happens on the host, the call takes exactly one sequence number, so that
-// the ranks stay in step and no peer is left waiting.
+// One call's turn in a lane. Whatever happens on the host, the call takes exactly one sequence number, so
+// that the ranks stay in step and no peer is left waiting.
 #pragma once
 
 #include "runtime/arguments.hpp"
@@ -28,8 +28,8 @@ class Turn {
   // Settles the SM count: the launch's, or else `preferred`, or else the group's default.
   i32 choose_sms(i32 preferred);
 
-  // Whether the call stages its whole batch at once, given the most `messages` that it can send to one rank in a
-  // pass. Throws if it is split and cannot.
+  // Whether the call stages its whole batch at once, given the most `messages` that it can send to one rank
+  // in a pass. Throws if it is split and cannot.
   [[nodiscard]] bool sends_ahead(const core::Format& format, i64 messages, bool in_place) const;
 
   // Where peers find these rows in this rank's pool, if the launch lets them and they can.

@@ -58,7 +58,8 @@ void Watchdog::collect() {
       if (refusals_.size() < kMaxUnthrown) refusals_.push_back(std::move(refusal));
       core::store_release(mailbox.taken, next + 1);
     }
-    if (!timeout_ && core::load_acquire(mailbox.timed_out) != 0) timeout_ = announce<Timeout>(mailbox.timeout, lane);
+    if (!timeout_ && core::load_acquire(mailbox.timed_out) != 0)
+      timeout_ = announce<Timeout>(mailbox.timeout, lane);
   }
 }
 

@@ -9,9 +9,9 @@ int main() {
   const std::array<int, 2> picks{3, 0};
   std::array<float, 2> out{};
 
-  const ferry::Received received =
-      group.dispatch({.rows = {token.data(), Type::float32, 1, 2}},
-                     {.picks = {picks.data(), Type::int32, 1, 2}, .experts = 4, .layout = ferry::Layout::expanded});
+  const ferry::Received received = group.dispatch(
+      {.rows = {token.data(), Type::float32, 1, 2}},
+      {.picks = {picks.data(), Type::int32, 1, 2}, .experts = 4, .layout = ferry::Layout::expanded});
   group.combine({.rows = received.rows}, received.route, {.out = {out.data(), Type::float32, 1, 2}});
   if (out != std::array<float, 2>{3, -4}) return 1;
 

@@ -10,7 +10,9 @@ namespace {
 
 constexpr std::size_t kCapacity = 8 * backend::kGranule;
 
-std::shared_ptr<Heap> make_heap() { return std::make_shared<Heap>(std::make_shared<backend::HostRegion>(kCapacity), kCapacity); }
+std::shared_ptr<Heap> make_heap() {
+  return std::make_shared<Heap>(std::make_shared<backend::HostRegion>(kCapacity), kCapacity);
+}
 
 TEST(Heap, BlocksNeverOverlapAndAllOfItComesBack) {
   const auto heap = make_heap();
@@ -28,7 +30,8 @@ TEST(Heap, BlocksNeverOverlapAndAllOfItComesBack) {
     const auto* const start = static_cast<byte*>(memory.get());
     for (const Block& other : blocks) {
       const auto* const other_start = static_cast<byte*>(other.memory.get());
-      ASSERT_TRUE(!memory || !other.memory || start + block.bytes <= other_start || other_start + other.bytes <= start);
+      ASSERT_TRUE(!memory || !other.memory || start + block.bytes <= other_start ||
+                  other_start + other.bytes <= start);
     }
     ASSERT_TRUE(!memory || start + block.bytes <= heap->base() + heap->mapped());
     block.memory = std::move(memory);

@@ -11,15 +11,21 @@ TEST(Reference, NoticesOneWrongBitInAnyResult) {
   const auto machine = Machine::open(Device::cpu, 0);
   Group group({});
   for (const Layout layout : {Layout::compact, Layout::expanded}) {
-    Trial trial({.experts = 3, .ids = {{2, 0, -1, 2, 1, 1}}, .scales = 3, .layout = layout, .alignment = 4,
-                 .zero_padding = true, .pick_values = true}, group, *machine);
+    Trial trial({.experts = 3,
+                 .ids = {{2, 0, -1, 2, 1, 1}},
+                 .scales = 3,
+                 .layout = layout,
+                 .alignment = 4,
+                 .zero_padding = true,
+                 .pick_values = true},
+                group, *machine);
     const Received received = trial.round_trip({});
     const auto flip_last_bit = [](const View& view) {
       static_cast<std::byte*>(view.data)[(view.rows * view.columns - 1) * size_of(view.type)] ^= std::byte{1};
     };
     const Route& route = received.route;
-    for (const Array& array : {received.rows, received.scales, received.experts, received.weights, route.rank_ends,
-                               route.expert_counts, route.expert_ends, route.origins}) {
+    for (const Array& array : {received.rows, received.scales, received.experts, received.weights,
+                               route.rank_ends, route.expert_counts, route.expert_ends, route.origins}) {
       flip_last_bit(array);
       EXPECT_THROW(trial.check(received), Mismatch);
       flip_last_bit(array);

@@ -40,7 +40,8 @@ TEST(Rendezvous, GathersInRankOrderAndCanUseAnAddressAgain) {
         const Membership membership = rendezvous(address, rank, 3, 20s);
         EXPECT_THAT(harness::gather(membership, 10 * rank), testing::ElementsAre(0, 10, 20));
         std::vector<int> all(3 << 18);
-        membership.all_gather(std::as_bytes(std::span<const int>(std::vector(1 << 18, rank))), std::as_writable_bytes(std::span(all)));
+        membership.all_gather(std::as_bytes(std::span<const int>(std::vector(1 << 18, rank))),
+                              std::as_writable_bytes(std::span(all)));
         EXPECT_EQ(std::count(all.begin() + (2 << 18), all.end(), 2), 1 << 18);
       }
     });
@@ -50,11 +51,14 @@ TEST(Rendezvous, GathersInRankOrderAndCanUseAnAddressAgain) {
 TEST(Rendezvous, NamesTheRankThatNeverComes) {
   const std::string address = local_address();
   on_ranks({0, 1, 3}, [&](int rank) {
-    EXPECT_THAT([&] { rendezvous(address, rank, 4, 1s); }, ThrowsMessage<Timeout>(HasSubstr("rank 2 did not arrive within 1 s")));
+    EXPECT_THAT([&] { rendezvous(address, rank, 4, 1s); },
+                ThrowsMessage<Timeout>(HasSubstr("rank 2 did not arrive within 1 s")));
   });
-  EXPECT_THAT([&] { rendezvous(address, 1, 2, 50ms); }, ThrowsMessage<Timeout>(HasSubstr("rank 0 did not arrive")));
+  EXPECT_THAT([&] { rendezvous(address, 1, 2, 50ms); },
+              ThrowsMessage<Timeout>(HasSubstr("rank 0 did not arrive")));
   const std::vector<Membership> threads = thread_rendezvous(2, 50ms);
-  EXPECT_THAT([&] { harness::barrier(threads[0]); }, ThrowsMessage<Timeout>(HasSubstr("rank 1 did not arrive")));
+  EXPECT_THAT([&] { harness::barrier(threads[0]); },
+              ThrowsMessage<Timeout>(HasSubstr("rank 1 did not arrive")));
 }
 
 TEST(Rendezvous, NamesTheRankThatLeft) {
@@ -62,7 +66,8 @@ TEST(Rendezvous, NamesTheRankThatLeft) {
   on_ranks({0, 1, 2}, [&](int rank) {
     const Membership membership = rendezvous(address, rank, 3, 20s);
     if (rank == 1) return;
-    EXPECT_THAT([&] { harness::barrier(membership); }, ThrowsMessage<SystemError>(HasSubstr("rank 1 has left")));
+    EXPECT_THAT([&] { harness::barrier(membership); },
+                ThrowsMessage<SystemError>(HasSubstr("rank 1 has left")));
   });
 }
 
@@ -72,14 +77,16 @@ TEST(Rendezvous, OtherConnectionsHoldNoOneUp) {
     os::Descriptor silent;
     if (rank == 1) {
       silent = os::connect_to(os::Address::parse(address), os::Clock::now() + 20s);
-      EXPECT_THAT([&] { rendezvous(address, 1, 5, 20s); }, ThrowsMessage<SystemError>(HasSubstr("another number of ranks")));
+      EXPECT_THAT([&] { rendezvous(address, 1, 5, 20s); },
+                  ThrowsMessage<SystemError>(HasSubstr("another number of ranks")));
     }
     EXPECT_THAT(harness::gather(rendezvous(address, rank, 2, 20s), rank), testing::ElementsAre(0, 1));
   });
 }
 
 TEST(Rendezvous, RefusesBadArguments) {
-  EXPECT_THAT([] { rendezvous("nowhere", 0, 1); }, ThrowsMessage<InvalidArgument>(HasSubstr("neither host:port nor @name")));
+  EXPECT_THAT([] { rendezvous("nowhere", 0, 1); },
+              ThrowsMessage<InvalidArgument>(HasSubstr("neither host:port nor @name")));
   EXPECT_THAT([] { rendezvous("@x", 2, 2); }, ThrowsMessage<InvalidArgument>(HasSubstr("no rank 2 among 2")));
   EXPECT_THROW(thread_rendezvous(0), InvalidArgument);
 }

@@ -37,7 +37,9 @@ class IsolatedBackend final : public backend::Backend {
   std::shared_ptr<backend::Region> reserve(Link link, std::size_t bytes, std::span<const i32>) override {
     return link == Link::gpu_peer ? std::make_shared<UnreachableRegion>(bytes) : reserve_on_host(bytes);
   }
-  std::shared_ptr<backend::Region> reserve_on_host(std::size_t bytes) override { return std::make_shared<backend::HostRegion>(bytes); }
+  std::shared_ptr<backend::Region> reserve_on_host(std::size_t bytes) override {
+    return std::make_shared<backend::HostRegion>(bytes);
+  }
   void copy(void* to, const void* from, std::size_t bytes) override { std::memcpy(to, from, bytes); }
   void zero(void* to, std::size_t bytes) override { std::memset(to, 0, bytes); }
   [[nodiscard]] std::optional<std::string> foreign(const void*) const override { return std::nullopt; }
@@ -48,7 +50,9 @@ class IsolatedBackend final : public backend::Backend {
   void wait_for_device() override {}
 };
 
-std::unique_ptr<backend::Backend> isolated(const GroupOptions& /*options*/) { return std::make_unique<IsolatedBackend>(); }
+std::unique_ptr<backend::Backend> isolated(const GroupOptions& /*options*/) {
+  return std::make_unique<IsolatedBackend>();
+}
 
 void on_two_processes(const std::function<void(const Membership&)>& body) {
   EXPECT_TRUE(harness::launch(2, harness::Ranks::processes, [&](const Membership& membership) {
@@ -63,21 +67,25 @@ TEST(SetUp, FallsBackAndSaysWhy) {
     const Engine engine(membership, {.log = [&](std::string_view line) { log = line; }}, isolated);
     EXPECT_EQ(engine.link(), Link::pinned_host);
     EXPECT_EQ(engine.memory().pool_cap, 0);
-    EXPECT_THAT(log, testing::AllOf(HasSubstr("falling back from GPU peer access to pinned host memory"), HasSubstr("no peer access")));
+    EXPECT_THAT(log, testing::AllOf(HasSubstr("falling back from GPU peer access to pinned host memory"),
+                                    HasSubstr("no peer access")));
   });
 }
 
 TEST(SetUp, OneRankCanForbidFallingBack) {
   on_two_processes([](const Membership& membership) {
-    EXPECT_THAT([&] { const Engine engine(membership, {.allow_slower_link = membership.rank == 0}, isolated); },
-                testing::ThrowsMessage<SystemError>(HasSubstr("no peer access")));
+    EXPECT_THAT(
+        [&] { const Engine engine(membership, {.allow_slower_link = membership.rank == 0}, isolated); },
+        testing::ThrowsMessage<SystemError>(HasSubstr("no peer access")));
   });
 }
 
 TEST(SetUp, AskingForAGpuThatIsNotThereFailsOnEveryRank) {
   on_two_processes([](const Membership& membership) {
-    const GroupOptions options{.device = membership.rank == 0 ? Device::cpu : Device::cuda, .cuda_device = 4000};
-    EXPECT_THAT([&] { const Group group(membership, options); }, testing::ThrowsMessage<Error>(HasSubstr("failed on rank 1")));
+    const GroupOptions options{.device = membership.rank == 0 ? Device::cpu : Device::cuda,
+                               .cuda_device = 4000};
+    EXPECT_THAT([&] { const Group group(membership, options); },
+                testing::ThrowsMessage<Error>(HasSubstr("failed on rank 1")));
   });
 }
 

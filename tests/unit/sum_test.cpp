@@ -33,7 +33,8 @@ void check_sum(Type type, const std::vector<float>& weights) {
   for (i32 i = 0; i < kCount; ++i) {
     u32 bits = 0;
     std::memcpy(&bits, &out[i * size], size);
-    ASSERT_EQ(bits, harness::bits_of(totals[i], type)) << "element " << i << " of " << weights.size() << " rows";
+    ASSERT_EQ(bits, harness::bits_of(totals[i], type))
+        << "element " << i << " of " << weights.size() << " rows";
   }
 }
 
@@ -42,7 +43,8 @@ TEST(Sum, EveryInstructionSetGivesTheReferenceBits) {
     SCOPED_TRACE(hwy::TargetName(target));
     hwy::SetSupportedTargetsForTest(target);
     for (const Type type : {Type::bfloat16, Type::float16, Type::float32}) {
-      for (const std::vector<float>& weights : {std::vector<float>{}, {1}, {0.5F}, {1.00048828125F}, {1, 1}, {0.3F, -1.7F, 1e-3F}}) {
+      for (const std::vector<float>& weights :
+           {std::vector<float>{}, {1}, {0.5F}, {1.00048828125F}, {1, 1}, {0.3F, -1.7F, 1e-3F}}) {
         check_sum(type, weights);
       }
     }
