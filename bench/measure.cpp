@@ -115,8 +115,7 @@ class Bench {
     return median(samples);
   }
 
-  // Ranks that share a GPU or a CPU share its bandwidth, so one rank measures each GPU, and all measure the
-  // CPU.
+  // Ranks that share a device share its bandwidth, so one rank measures each GPU, and all measure the CPU.
   void measure_copy_ceiling() {
     const bool gpu = results_.gpus > 0;
     const int copiers = gpu ? results_.gpus : workload_.ranks;

@@ -1,7 +1,6 @@
 // The baseline on the CPU: sort the picks by expert, MPI_Alltoallv the rows, and back again.
 //
-// It is given every advantage: its buffers are made once, and the receiver does not regroup its rows by
-// expert.
+// It is given every advantage: its buffers are made once, and the receiver does not regroup by expert.
 #include <fmt/format.h>
 #include <mpi.h>
 

@@ -1,8 +1,7 @@
 // A whole Mixture-of-Experts layer across four processes, checked against the same layer computed in one.
 //
 // Rows travel on the GPU if there is one. The router and the experts are plain loops on the host either way,
-// to keep the example about Ferry. The harness only starts the processes and copies arrays to and from the
-// device.
+// to keep the example about Ferry. The harness only starts the processes and copies arrays in and out.
 #include <fmt/format.h>
 
 #include <algorithm>

@@ -47,8 +47,7 @@ bool succeeds(int rank, const std::function<bool()>& body) {
 }
 
 int run_threads(int ranks, const std::function<bool(const Membership&)>& body) {
-  // With fewer hardware queues than streams, one rank's kernel can be queued behind another's that waits for
-  // it.
+  // With fewer hardware queues than streams, a rank's kernel can be queued behind one that waits for it.
   ::setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32",
            0);  // NOLINT(concurrency-mt-unsafe): there is one thread so far
   std::atomic<bool> ok = true;

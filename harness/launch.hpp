@@ -11,8 +11,7 @@ namespace ferry::harness {
 
 enum class Ranks : std::uint8_t { threads, processes };
 
-// Runs `body` on each rank, and returns whether all returned true. An exception is printed, and counts as
-// false.
+// Runs `body` on each rank, and returns whether all returned true. An exception is printed, and is false.
 //
 // Ranks always run in children of the caller. CUDA does not survive a fork, so the caller itself never
 // touches it, and can launch again.

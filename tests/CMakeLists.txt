@@ -16,6 +16,7 @@ gtest_discover_tests(ferry-tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST PROPER
 
 # Parts that the interface does not show.
 add_executable(ferry-unit-tests
+  unit/courier_test.cpp
   unit/format_test.cpp
   unit/heap_test.cpp
   unit/reference_test.cpp

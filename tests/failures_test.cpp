@@ -83,6 +83,53 @@ TEST_P(Suite, ACombineThatTimesOutLeavesNan) {
   });
 }
 
+// Rank 0 cannot get past rank 2's full ring, so rank 1 waits for rank 0 in vain.
+TEST_P(Suite, ARankThatIsOnlyStuckBehindAnotherIsNotBlamed) {
+  run(3, [](Rank& r) {
+    r.options.timeout = r.rank == 0 ? 3s : 2s;
+    r.options.staging_bytes = kSmallestStaging;
+    Group group = r.group();
+    Scenario scenario = uniform({300, 0, 0}, 3, {1, 2});
+    scenario.hidden = 2048;
+    scenario.max_tokens = 300;
+    Trial trial(scenario, group, *r.machine);
+    Sent sent;
+    if (r.rank == 2) sent = group.send_dispatch(trial.tokens(), trial.routing(), r.launch());
+    r.barrier();
+    if (r.rank != 2) {
+      const std::string text = r.failure_of<Timeout>(
+          group, 2, [&] { group.dispatch(trial.tokens(), trial.routing(), r.launch()); });
+      EXPECT_THAT(text, HasSubstr(r.rank == 0 ? "rank 2 did not take the rows sent to it"
+                                              : "rank 2 is not responding, so rank 0 did not send its rows"));
+    }
+    group.reset();
+  });
+}
+
+TEST_P(Suite, ALateRankDoesNotSumRowsThatTheirOwnerHasTakenBack) {
+  run(2, [](Rank& r) {
+    r.options.timeout = r.rank == 0 ? 1s : 30s;
+    Group group = r.group();
+    Trial trial(scattered({40, 40}, 8, 4), group, *r.machine);
+    r.barrier();
+    const Received received = trial.round_trip(r.launch(), true);
+    const auto combine = [&] {
+      group.combine(trial.expert_rows(), received.route, trial.sum(), r.launch(Delivery::direct));
+    };
+    if (r.rank == 0) r.failure_of<Timeout>(group, 1, combine);
+    r.barrier();
+    if (r.rank == 1) {
+      const View out = trial.sum().out;
+      r.machine->fill(out.data, std::byte{}, out.rows * trial.scenario().sum_bytes());
+      EXPECT_THAT(r.failure_of<Timeout>(group, 1, combine),
+                  HasSubstr("rank 1 missed a deadline, and rank 0 has given up on the call"));
+      EXPECT_THAT(r.machine->download<std::uint16_t>(out), testing::Each(0xffff));
+    }
+    group.reset();
+    trial.round_trip(r.launch(), true);
+  });
+}
+
 TEST_P(GpuOnly, AProgramThatOnlyReplaysHearsOfATimeout) {
   run(2, [](Rank& r) {
     std::promise<std::string> heard;

@@ -86,8 +86,7 @@ class GpuOnly : public Suite {};
 // Tests of what only a CPU can do.
 class CpuOnly : public Suite {};
 
-// Rank r has `tokens[r]` tokens. Each pick is -1 with probability `none`, and otherwise any expert, repeats
-// included.
+// Rank r has `tokens[r]` tokens. Each pick is -1 with probability `none`, or else any expert, even twice.
 Scenario scattered(const std::vector<int>& tokens, int experts, int picks, std::int64_t seed = 1,
                    double none = 0.1);
 

@@ -1,5 +1,4 @@
-// Calls in CUDA graphs. On the CPU a replay makes the calls again, which checks the same outputs of fixed
-// size.
+// Calls in CUDA graphs. On the CPU a replay makes the calls again, which checks the same fixed-size outputs.
 #include <map>
 
 #include "tests/fixture.hpp"

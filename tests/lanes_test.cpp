@@ -171,8 +171,46 @@ TEST_P(Suite, ALaneThatCannotBeHadIsAnErrorAtOnce) {
     EXPECT_THAT(dispatch_in(0),
                 testing::ThrowsMessage<InvalidArgument>(HasSubstr("lane 0 has a receive pending")));
     EXPECT_THAT(dispatch_in(3),
-                testing::ThrowsMessage<InvalidArgument>(HasSubstr("no lane 3; the group has 3")));
+                testing::ThrowsMessage<InvalidArgument>(HasSubstr("passed 3 for lane; expected 0 to 2")));
     trial.round_trip(r.launch());
+    sent.pending.receive();
+    trial.check(sent.received);
+  });
+}
+
+TEST_P(Suite, ARefusedSendHoldsItsLaneLikeItsPeers) {
+  run(2, [](Rank& r) {
+    Group group = r.group();
+    Trial trial(micro_batch({20, 20}, Layout::expanded, 1), group, *r.machine);
+    Routing routing = trial.routing();
+    routing.alignment -= r.rank;
+    Sent bad = group.send_dispatch(trial.tokens(), routing, r.launch());
+    EXPECT_EQ(r.log().find("passed 0 for alignment") != std::string::npos, r.rank == 1);
+    Sent good = group.send_dispatch(trial.tokens(), trial.routing(), r.launch());
+    good.pending.receive();
+    trial.check(good.received);
+    const auto receive = [&] { bad.pending.receive(); };
+    EXPECT_THAT(r.rank == 1 ? r.failure_of<InvalidArgument>(group, 1, receive)
+                            : r.failure_of<Refused>(group, 1, receive),
+                HasSubstr("passed 0 for alignment"));
+
+    // A `Pending` that is dropped leaves its failure to the group.
+    group.send_dispatch(trial.tokens(), routing, r.launch());
+    r.failure_of<Error>(group, 1, [] {});
+    trial.round_trip(r.launch());
+  });
+}
+
+TEST_P(Suite, ARouteIsNoneUntilItsDispatchIsReceived) {
+  run(2, [](Rank& r) {
+    Group group = r.group();
+    Trial trial(micro_batch({20, 20}, Layout::compact, 1), group, *r.machine);
+    // This leaves a good route in the memory that the next one takes.
+    group.dispatch(trial.tokens(), trial.routing(), r.launch());
+    Sent sent = group.send_dispatch(trial.tokens(), trial.routing(), r.launch());
+    EXPECT_THAT(r.failure_of<Refused>(
+                    group, 0, [&] { group.redispatch(trial.tokens(), sent.received.route, r.launch()); }),
+                HasSubstr("or has not been received"));
     sent.pending.receive();
     trial.check(sent.received);
   });
@@ -185,8 +223,9 @@ TEST_P(Suite, ASplitCallThatDoesNotFitSaysWhatWould) {
     {
       Group group = r.group();
       Trial trial(scenario, group, *r.machine);
-      const std::string text = r.failure_of<InvalidArgument>(
-          group, r.rank, [&] { group.send_dispatch(trial.tokens(), trial.routing(), r.launch()); });
+      const std::string text = r.failure_of<InvalidArgument>(group, r.rank, [&] {
+        group.send_dispatch(trial.tokens(), trial.routing(), r.launch()).pending.receive();
+      });
       ASSERT_THAT(text, HasSubstr("raise staging_bytes to "));
       r.options.staging_bytes = std::stoull(text.substr(text.rfind(' ')));
     }

@@ -116,6 +116,17 @@ TEST_P(Suite, AFullPoolStages) {
   });
 }
 
+TEST_P(Suite, PlacementsReuseTheirMemory) {
+  run(1, [](Rank& r) {
+    Group group = r.group();
+    const std::vector owners(kMaxExperts, 0);
+    Placement placement = group.place(owners);
+    const std::size_t mapped = group.memory().pool_mapped;
+    for (int round = 0; round < 200; ++round) placement = group.place(owners);
+    EXPECT_EQ(group.memory().pool_mapped, mapped);
+  });
+}
+
 TEST_P(Suite, MemoryFollowsTheWork) {
   run(8, [](Rank& r) {
     Group group = r.group();

@@ -154,6 +154,7 @@ TEST_P(Suite, BadDispatchArguments) {
     expect([](Arguments& a) { a.routing.experts = 8193; }, "8193 for experts; expected 1 to 8192");
     expect([](Arguments& a) { a.routing.alignment = 0; }, "0 for alignment");
     expect([](Arguments& a) { a.launch.sms = 999; }, "999 for sms");
+    expect([](Arguments& a) { a.launch.lane = -1; }, "-1 for lane; expected 0 to 2");
     expect([&](Arguments& a) { a.routing.placement = test.group().place(std::vector{0, 1}); },
            "a placement of 2 experts");
     // These two come to light only after the counts have been exchanged.
@@ -199,6 +200,15 @@ TEST_P(GpuOnly, AHostArray) {
     const std::vector<std::uint16_t> on_host(std::size_t{100} * 64);
     test.expect_objection(test.dispatch([&](Arguments& a) { a.tokens.rows.data = on_host.data(); }),
                           AllOf(HasSubstr("passed rows at 0x"), HasSubstr("which is host memory")));
+  });
+}
+
+TEST_P(GpuOnly, APlacementOfAnotherDevice) {
+  run(3, [](Rank& r) {
+    Refusals test(r, Layout::compact, 128);
+    const Placement on_host = Group(r.membership).place(std::vector(32, 0));
+    test.expect_objection(test.dispatch([&](Arguments& a) { a.routing.placement = on_host; }),
+                          HasSubstr("a placement that was made for another device"));
   });
 }
 

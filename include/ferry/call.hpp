@@ -2,9 +2,8 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
+#include <memory>
 #include <optional>
-#include <utility>
 
 #include "ferry/export.hpp"
 
@@ -24,30 +23,33 @@ struct Launch {
   Stream stream = nullptr;
   /// The most SMs that any kernel of the call takes; threads on a CPU. 0: the route's count, or the default.
   int sms = 0;
-  /// Calls of one lane run in issue order, even across streams. Default: the lowest with no receive pending.
+  /// Calls of one lane run in issue order, even across streams; a graph's replay is the caller's to order.
+  /// Default: the lowest with no receive pending.
   std::optional<int> lane = std::nullopt;
   Delivery delivery = Delivery::automatic;
 };
 
-/// The receive half of a split call. It holds its lane until `receive`, which the destructor calls if need
-/// be.
+namespace runtime {
+class Receive;
+}
+
+/// The receive half of a split call. It holds its lane until `receive`.
 class FERRY_API Pending {
  public:
-  using Receive = std::function<void(std::optional<Stream>)>;
-
-  Pending() = default;
-  explicit Pending(Receive receive) : receive_(std::move(receive)) {}
-  Pending(Pending&& other) noexcept : receive_(std::exchange(other.receive_, nullptr)) {}
+  Pending();
+  explicit Pending(std::unique_ptr<runtime::Receive> receive);
+  Pending(Pending&& other) noexcept;
   Pending& operator=(Pending&& other) noexcept;
   Pending(const Pending&) = delete;
   Pending& operator=(const Pending&) = delete;
+  /// Receives if that is still to do, and leaves any failure for the group's next call to throw.
   ~Pending();
 
   /// Fills the call's outputs, on the stream of the send unless another is given. Later calls do nothing.
   void receive(std::optional<Stream> stream = std::nullopt);
 
  private:
-  Receive receive_;
+  std::unique_ptr<runtime::Receive> receive_;
 };
 
 }  // namespace ferry

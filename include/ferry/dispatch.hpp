@@ -85,8 +85,7 @@ struct Route {
 
   Array rank_ends;      ///< [R] int32: inclusive sum of the tokens received from each rank
   Array expert_counts;  ///< [L] int32: the picks of each local expert
-  /// [L] int32. Compact: inclusive sum of the aligned counts. Otherwise: each expert's first row plus its
-  /// count.
+  /// [L] int32. Compact: inclusive sum of the aligned counts. Otherwise: where each expert's rows end.
   Array expert_ends;
   /// [tokens received, K + 2] int32. Column 0 is the token's index on its source, and column 1 is Ferry's
   /// own. Then comes each pick's row here, or -1 where another rank holds the expert.

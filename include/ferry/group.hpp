@@ -97,7 +97,8 @@ class FERRY_API Group {
   void combine(const ExpertRows& rows, const Route& route, const Sum& sum, const Launch& launch = {});
 
   /// Split calls. The send stages its whole batch and waits for no peer's part in this call; no SM is busy
-  /// between it and the receive. A dispatch needs `max_tokens`.
+  /// between it and the receive. A dispatch needs `max_tokens`. A send with bad arguments logs them, returns
+  /// empty arrays and throws from `receive`, like its peers, so that all ranks keep to the same lanes.
   Sent send_dispatch(const Tokens& tokens, const Routing& routing, const Launch& launch = {},
                      const Outputs& outputs = {});
   Sent send_redispatch(const Tokens& tokens, const Route& route, const Launch& launch = {},
@@ -109,12 +110,14 @@ class FERRY_API Group {
   /// in place only from the pool.
   [[nodiscard]] Array allocate(Type type, std::int64_t rows, std::int64_t columns, Stream stream = nullptr);
 
-  /// Puts expert e on rank `owners[e]`. A rank numbers its experts in the order of their ids.
+  /// Puts expert e on rank `owners[e]`. A rank numbers its experts in the order of their ids. It waits for
+  /// the calls that this group has launched. Keep the result while a graph or another group's call uses it.
   [[nodiscard]] Placement place(std::span<const int> owners);
 
   /// Throws the oldest failure that has not been thrown yet. It does not wait for the device.
   void check();
   /// Collective: waits for the device, drops pending receives and failures, and works again after a timeout.
+  /// Memory that was freed to one stream can then serve any.
   void reset();
   /// Waits for the device and lets go of the group's resources, without waiting for any peer.
   void close() noexcept;

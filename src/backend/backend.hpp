@@ -33,6 +33,8 @@ struct Capacity {
 struct Timeline {
   // All of its work is over, and there will be no more.
   std::atomic<bool> ended = false;
+  // A graph's work comes again with each replay, so an idle device says nothing about it.
+  bool replays = false;
 };
 
 struct Target {
@@ -73,6 +75,8 @@ class Backend {
   // Runs after every earlier launch of the call's lane. One thread at a time launches in a lane.
   virtual void launch(AnyCall call, Target target) = 0;
   virtual void wait(Stream stream) = 0;
+  // Until every launch so far has ended, those of graphs aside.
+  virtual void wait_for_calls() = 0;
   virtual void wait_for_device() = 0;
 };
 

@@ -37,7 +37,7 @@ struct Lane {
   byte* window = nullptr;            // this rank's, at this lane's part
   const Addresses* peers = nullptr;  // every rank's, as mapped here
   LaneState* state = nullptr;
-  u32* halted = nullptr;  // shared by the lanes: a wait has timed out
+  u32* halted = nullptr;  // shared by the lanes: 0, or after a timeout its culprit plus 1
   LinkCounters* traffic = nullptr;
   Mailbox* mailbox = nullptr;
 };

@@ -84,13 +84,18 @@ FERRY_HD void run(Crew& crew, const CombineCall& call) {
   const Frame frame = enter(crew, call.lane, Operation::combine, 0);
   const Outcome outcome = run_steps(crew, call, frame);
   if (!leave(crew, frame) || !call.steps.exchange) return;
-  bool stopped = halted(crew, frame.lane);
+  // Rows that were pulled count only if their owner had not yet given them back to its caller.
+  const auto pulled_from = [&](i32 rank) {
+    return outcome == Outcome::ok && frame.peers[rank].way_in == Way::direct;
+  };
+  bool stopped = halted(crew, frame.lane) || forsaken(crew, frame, pulled_from);
   if (!stopped) finish(crew, frame);
   if (!stopped && outcome == Outcome::ok && offers_rows(call)) {
     // The caller may overwrite its rows as soon as the call ends.
     stopped = !await_ranks(crew, frame, Milestone::finished, frame.sequence, Awaited::pulls);
   }
   if (stopped || outcome == Outcome::refused) spoil(crew, call);
+  if (stopped) abandon(crew, frame);
 }
 
 }  // namespace ferry::core

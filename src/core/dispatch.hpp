@@ -28,6 +28,8 @@ FERRY_HD void publish_counts(Crew& crew, const DispatchCall& call, const Frame& 
 // Numbers this rank's picks and publishes its header. Afterwards the whole grid can read the plan.
 template <class Crew>
 FERRY_HD bool plan_and_publish(Crew& crew, const DispatchCall& call, const Frame& frame) {
+  // The memory may hold an older route's stamp, and this route is none until its call has ended.
+  if (crew.block() == 0 && crew.thread() == 0) call.ledger.stamp() = 0;
   const Planned planned = crew.plan(call, frame);
   if (!planned.ok) return false;
   u32& counter = frame.lane.state->planned;
@@ -134,7 +136,8 @@ FERRY_HD void run(Crew& crew, const DispatchCall& call) {
   if (!leave(crew, frame)) return;
   const bool stopped = halted(crew, frame.lane);
   if (stopped || outcome == Outcome::refused) spoil(crew, call);
-  if (!stopped && (call.steps.exchange || outcome == Outcome::refused)) finish(crew, frame);
+  if (stopped) return abandon(crew, frame);
+  if (call.steps.exchange || outcome == Outcome::refused) finish(crew, frame);
 }
 
 }  // namespace ferry::core

@@ -1,9 +1,11 @@
 // What one block knows while it runs a launch, and what a back end must supply to run the protocol.
 //
 // A launch is a grid of *crews*: CUDA blocks, or CPU threads. A crew supplies
-//   thread(), threads()   the caller's place in the crew, and its size; block(), blocks() likewise in the
-//   grid sync(), any(bool)     barriers of the crew, which order its memory accesses scan(values, n)       an
-//   exclusive prefix sum in place, between barriers of its own fill(bytes, value, n) sets memory together
+//   thread(), threads()   the caller's place in the crew, and its size
+//   block(), blocks()     the crew's place in the grid, and its size
+//   sync(), any(bool)     barriers of the crew, which order its memory accesses
+//   scan(values, n)       an exclusive prefix sum in place, between barriers of its own
+//   fill(bytes, value, n) sets memory together
 //   tables()              memory of the crew's own, of `table_bytes(call)`
 //   plan(call, frame)     fills the plan and, in block 0, the ledger's counts: see dispatch.hpp
 //   staff(duty)           how many agents the grid gives to each role
@@ -74,6 +76,9 @@ struct Frame : Tables {
   }
   [[nodiscard]] FERRY_HD const Offer& offer(i32 rank) const { return lane.layout.offer(lane.window, rank); }
   [[nodiscard]] FERRY_HD Counts counts(i32 rank) const { return lane.layout.counts(lane.window, rank); }
+  [[nodiscard]] FERRY_HD u64& milestone(Milestone which, i32 rank) const {
+    return lane.layout.milestone(lane.window, which, rank);
+  }
 };
 
 // Which of a call's two roles run together.

@@ -131,7 +131,10 @@ FERRY_HD void describe_mismatch(const Frame& frame, Report& report) {
 
 template <class Crew>
 FERRY_HD Outcome compare_headers(Crew& crew, const Frame& frame) {
-  if (!await_ranks(crew, frame, Milestone::headed, frame.sequence, Awaited::header)) return Outcome::halted;
+  if (!await_ranks(crew, frame, Milestone::headed, frame.sequence, Awaited::header) ||
+      forsaken(crew, frame, [](i32) { return true; })) {
+    return Outcome::halted;
+  }
   const bool refused =
       refuse_if(
           crew, frame, [&](i32 rank) { return frame.header(rank).status != Status::ok; },

@@ -6,7 +6,7 @@
 namespace ferry::core {
 
 // What a wait was for.
-enum class Awaited : u8 { previous_call, own_plan, header, offer, rows, credit, pulls };
+enum class Awaited : u8 { previous_call, own_plan, header, offer, rows, credit, pulls, company };
 
 enum class Problem : u8 { bad_argument, bad_id, failed_route, mismatch, too_many_tokens, overflow, timeout };
 
@@ -16,7 +16,8 @@ struct Report {
   Problem problem;
   Awaited awaited;
   i32 culprit;
-  i32 witness;  // mismatch: a rank of the majority; too_many_tokens: the rank with the limit
+  // mismatch: a rank of the majority. too_many_tokens: the rank with the limit. timeout: the rank waited for.
+  i32 witness;
   i32 agreeing;
   i64 value;
   i64 limit;

@@ -17,8 +17,7 @@ class Seating {
  public:
   Seating() = default;
 
-  // `homes` has an entry an expert, and `first_seats` one more than there are ranks. Both or neither are
-  // null.
+  // `homes` has an entry an expert, and `first_seats` one more than there are ranks. Both may be null.
   Seating(i32 experts, i32 ranks, const Home* homes = nullptr, const i32* first_seats = nullptr)
       : share_(experts / ranks), larger_(experts % ranks), homes_(homes), first_seats_(first_seats) {}
 

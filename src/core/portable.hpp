@@ -89,9 +89,12 @@ FERRY_HD T add_acq_rel(T& word, T value) {
   return AtomicRef<T, Scope::rank>(word).fetch_add(value, atomics::memory_order_acq_rel);
 }
 
+// Sets a word that is still 0, and returns whether it was.
 template <class T>
-FERRY_HD T exchange_relaxed(T& word, T value) {
-  return AtomicRef<T, Scope::rank>(word).exchange(value, atomics::memory_order_relaxed);
+FERRY_HD bool claim(T& word, T value) {
+  T expected = 0;
+  return AtomicRef<T, Scope::rank>(word).compare_exchange_strong(expected, value,
+                                                                 atomics::memory_order_relaxed);
 }
 
 FERRY_HD int count_ones(u32 bits) {

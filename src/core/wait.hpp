@@ -1,15 +1,9 @@
 // Every wait of the protocol, and its deadline.
 #pragma once
 
-#include "core/frame.hpp"
+#include "core/blame.hpp"
 
 namespace ferry::core {
-
-// What a waiting thread lacks, and from whom.
-struct Stall {
-  Awaited awaited;
-  i32 rank;
-};
 
 // Measures one stretch without progress.
 template <class Idler>
@@ -30,24 +24,12 @@ class Patience {
     const u64 now = Idler::now_ns();
     if (since_ == 0) since_ = checked_ = now;
     if (now - checked_ < kCheckEveryNs) return true;
+    // The deadline counts from the check before, so a thread that was itself paused gets to poll again.
+    const u64 waited = checked_ - since_;
+    const u64 limit = load_relaxed(frame_.lane.mailbox->timeout_ns);
     checked_ = now;
-    return load_relaxed<Scope::rank>(*frame_.lane.halted) == 0 &&
-           now - since_ < load_relaxed(frame_.lane.mailbox->timeout_ns);
-  }
-
-  // Halts the rank. Only the first wait to give up reports: the others gave up because of it.
-  FERRY_HD void give_up(Stall stall) const {
-    if (exchange_relaxed(*frame_.lane.halted, 1U) != 0) return;
-    Mailbox& mailbox = *frame_.lane.mailbox;
-    Report& report = mailbox.timeout;
-    report.sequence = frame_.sequence;
-    report.operation = frame_.operation;
-    report.problem = Problem::timeout;
-    report.awaited = stall.awaited;
-    report.culprit = stall.rank;
-    report.value = static_cast<i64>(checked_ - since_);
-    report.limit = static_cast<i64>(load_relaxed(mailbox.timeout_ns));
-    store_release(mailbox.timed_out, u64{1});
+    if (waited < limit / 2 && now - since_ >= limit / 2) plead_stalled(frame_);
+    return waited < limit && load_relaxed<Scope::rank>(*frame_.lane.halted) == 0;
   }
 
  private:
@@ -63,7 +45,7 @@ FERRY_HD bool await(const Frame& frame, Stall stall, Arrived arrived) {
   Patience<Idler> patience(frame);
   while (!arrived()) {
     if (!patience.pause()) {
-      patience.give_up(stall);
+      give_up(frame, stall);
       return false;
     }
   }
@@ -75,11 +57,10 @@ FERRY_HD bool await(const Frame& frame, Stall stall, Arrived arrived) {
 template <class Crew, class Expected>
 FERRY_HD bool await_ranks(Crew& crew, const Frame& frame, Milestone milestone, u64 sequence, Awaited awaited,
                           Expected expected) {
-  const Lane& lane = frame.lane;
   bool ok = true;
-  for (const i32 rank : by_thread(crew, lane.ranks)) {
+  for (const i32 rank : by_thread(crew, frame.lane.ranks)) {
     if (!ok || !expected(rank)) continue;
-    u64& flag = lane.layout.milestone(lane.window, milestone, rank);
+    u64& flag = frame.milestone(milestone, rank);
     ok = await<typename Crew::Idler>(frame, {awaited, rank}, [&] { return load_acquire(flag) >= sequence; });
   }
   return !crew.any(!ok);
@@ -112,7 +93,7 @@ FERRY_HD void play(Agent& agent, const Frame& frame, Roles&... roles) {
     } else if (agent.vote(!patience.pause()) != 0) {
       Stall stall{};
       ((stall = roles.done() ? stall : roles.stall()), ...);
-      if (agent.lane() == 0) patience.give_up(stall);
+      if (agent.lane() == 0) give_up(frame, stall);
       return;
     }
   }

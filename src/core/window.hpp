@@ -10,7 +10,23 @@ inline constexpr i32 kMaxRanks = 4096;
 inline constexpr i32 kMaxLanes = 16;
 
 // Flags that hold the sequence number of the last call in which a rank got so far.
-enum class Milestone : u8 { headed, offered, finished };
+enum class Milestone : u8 {
+  headed,
+  offered,
+  finished,
+  stalled,    // it has waited for half of its deadline, so it is alive and held up by another rank
+  abandoned,  // it has given up. This one holds a `Verdict`.
+  count
+};
+
+// The call that a rank gave up on, and whom it blames. One word, so that it needs no flag.
+struct Verdict {
+  u64 word;
+
+  FERRY_HD static Verdict of(u64 sequence, i32 culprit) { return {sequence * kMaxRanks + culprit}; }
+  [[nodiscard]] FERRY_HD u64 sequence() const { return word / kMaxRanks; }
+  [[nodiscard]] FERRY_HD i32 culprit() const { return static_cast<i32>(word % kMaxRanks); }
+};
 
 class WindowLayout {
  public:
@@ -33,7 +49,7 @@ class WindowLayout {
       bytes_ += round_up(bytes_a_rank * ranks, kLine);
       return start;
     };
-    milestones_ = section(3 * sizeof(u64));
+    milestones_ = section(static_cast<i64>(Milestone::count) * i64{sizeof(u64)});
     headers_ = section(sizeof(Header));
     offers_ = section(sizeof(Offer));
     reasons_ = section(sizeof(Reason));

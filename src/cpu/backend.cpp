@@ -48,6 +48,7 @@ class CpuBackend final : public backend::Backend {
     std::visit([&](const auto* which) { run(*which, target.sms); }, call);
   }
   void wait(Stream /*stream*/) override {}
+  void wait_for_calls() override {}
   void wait_for_device() override {}
 
  private:

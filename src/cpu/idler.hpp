@@ -14,8 +14,7 @@
 namespace ferry::cpu {
 
 // The bell's low bit says that someone may be asleep. A sleeper sets it and then polls once more; a waker
-// writes its flag and then looks at the bit. With a full fence in the middle of each, one of them sees the
-// other.
+// writes its flag and then looks at the bit. With a full fence inside each, one sees the other.
 class Idler {
  public:
   explicit Idler(byte* window) : bell_(core::WindowLayout::bell(window)) {}

@@ -16,8 +16,7 @@ namespace {
 
 using backend::Region;
 
-// Whether bulk copies can take all of these rows. Rings, outputs and rows on offer are aligned if the row
-// size is.
+// Whether bulk copies can take these rows. Rings, outputs and rows on offer are aligned if the row size is.
 template <class... Arrays>
 bool aligned(const core::Call& call, const Arrays&... arrays) {
   const i64 bits = (call.header.shape.row_bytes | ... |
@@ -151,6 +150,11 @@ class CudaBackend final : public backend::Backend {
   void wait(Stream stream) override {
     const OnDevice guard(ordinal_);
     check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "wait for the stream");
+  }
+
+  void wait_for_calls() override {
+    const OnDevice guard(ordinal_);
+    for (const LaneOrder& lane : lanes_) lane.wait();
   }
 
   void wait_for_device() override {

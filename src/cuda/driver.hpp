@@ -26,8 +26,7 @@ struct Driver {
   decltype(&cuMemImportFromShareableHandle) import_handle = nullptr;
 };
 
-// Makes a device current, and lets this thread manage memory while a stream is being captured. It undoes
-// both.
+// For its lifetime, makes a device current and lets this thread manage memory while a stream is captured.
 class OnDevice {
  public:
   enum class Capture : bool { strict, relaxed };

@@ -1,7 +1,6 @@
 // How a block divides its warps and its shared memory.
 //
-// Warps form teams. A team's first warp is an agent of the protocol and drives the copies; the others only
-// sum.
+// Warps form teams. A team's first warp is an agent of the protocol and drives the copies; the rest sum.
 #pragma once
 
 #include "core/frame.hpp"

@@ -1,5 +1,4 @@
-// Moves one piece of a row at a time through a team's shared memory. See core/frame.hpp for what each call
-// promises.
+// Moves one piece of a row at a time through a team's shared memory. core/frame.hpp has the contract.
 #pragma once
 
 #include "cuda/geometry.hpp"

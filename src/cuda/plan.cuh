@@ -1,5 +1,4 @@
-// Numbers a rank's picks by prefix sums: within each warp's stretch, then over the warps, then over the
-// blocks.
+// Numbers a rank's picks by prefix sums: within each warp's stretch, over the warps, and over the blocks.
 #pragma once
 
 #include "core/dispatch.hpp"

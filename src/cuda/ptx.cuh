@@ -1,5 +1,4 @@
-// The instructions that C++ has no words for. Bulk copies exist from sm_90; before that these are never
-// reached.
+// The instructions that C++ has no words for. Bulk copies exist from sm_90, and are not reached before.
 #pragma once
 
 #include <cuda/ptx>

@@ -56,12 +56,15 @@ void LaneOrder::after_launch(cudaStream_t stream, const Place& place) {
   last.place = place;
 }
 
+void LaneOrder::wait() const { check(cudaEventSynchronize(eager_.event.get()), "wait for the lane's calls"); }
+
 Timeline Timelines::of(const Place& place) {
   const std::lock_guard lock(mutex_);
   if (Timeline known = known_[place.key()].lock()) return known;
   std::erase_if(known_, [](const auto& entry) { return entry.second.expired(); });
   auto timeline = std::make_shared<backend::Timeline>();
-  if (place.graph != nullptr) end_with_graph(timeline, place.graph);
+  timeline->replays = place.graph != nullptr;
+  if (timeline->replays) end_with_graph(timeline, place.graph);
   known_[place.key()] = timeline;
   return timeline;
 }

@@ -1,5 +1,4 @@
-// What Ferry remembers about the caller's streams: the order of a lane's launches, and where memory was
-// freed.
+// What Ferry remembers of the caller's streams: the order of a lane's launches, and where memory was freed.
 #pragma once
 
 #include <map>
@@ -28,6 +27,8 @@ class LaneOrder {
 
   void before_launch(cudaStream_t stream, const Place& place);
   void after_launch(cudaStream_t stream, const Place& place);
+  // Blocks until the eager launches so far have ended.
+  void wait() const;
 
  private:
   struct Last {

@@ -1,7 +1,6 @@
 // A warp's copies between global and shared memory, where bulk copies do not exist or cannot take the row.
 //
-// Global memory is accessed 16 bytes at a time whatever the row's alignment. Shared memory takes up the
-// difference.
+// Global memory is accessed 16 bytes at a time at any alignment; shared memory takes up the difference.
 #pragma once
 
 #include "core/portable.hpp"
@@ -56,8 +55,7 @@ __device__ __noinline__ void vector_copy(byte* global, byte* shared, i32 bytes) 
   __builtin_assume(__isShared(shared));
   const i32 head = min(bytes, static_cast<i32>((16 - misalignment(global)) % 16));
   const i32 count = (bytes - head) / 16;
-  // The lower half of the warp takes the bytes before the first vector, and the upper half those after the
-  // last.
+  // Half of the warp takes the bytes before the first vector, and half those after the last.
   const i32 edge = lane_id() < 16 ? lane_id() : head + count * 16 + lane_id() - 16;
   if (edge < (lane_id() < 16 ? head : bytes))
     (kToShared ? shared : global)[edge] = (kToShared ? global : shared)[edge];

@@ -67,15 +67,15 @@ Pending combine(Engine& engine, const ExpertRows& rows, const Route& route, cons
   Turn turn(engine, core::Operation::combine, launch, mode);
   core::CombineCall call;
   call.lane = turn.lane();
-  turn.attempt([&] {
+  return turn.take([&] {
     check_route(engine, route);
     turn.choose_sms(route.sms);
     follow(call, route);
     take_arrays(call, engine.backend(), rows, route, sum);
     call.format = core::Format(call.header.shape, engine.layout());
     choose_delivery(call, turn, route, launch.delivery);
+    return turn.complete(call, mode == Mode::split ? std::make_shared<Route>(route) : nullptr);
   });
-  return turn.complete(call, mode == Mode::split ? std::make_shared<Route>(route) : nullptr);
 }
 
 }  // namespace ferry::runtime

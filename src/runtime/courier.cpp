@@ -1,5 +1,6 @@
 #include "runtime/courier.hpp"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/eventfd.h>
 
@@ -20,105 +21,104 @@ Courier::Courier(i32 rank)
     : rank_(rank),
       contact_{os::random_word(), os::random_word()},
       socket_(os::bind_datagrams(address_of(contact_))),
-      stop_(::eventfd(0, EFD_CLOEXEC), "create an event") {}
+      bell_(::eventfd(0, EFD_CLOEXEC), "create an event") {}
 
 Courier::~Courier() {
   if (!thread_.joinable()) return;
-  ::eventfd_write(stop_.get(), 1);
+  stopping_ = true;
+  ::eventfd_write(bell_.get(), 1);
   thread_.join();
 }
 
-void Courier::start(std::vector<Neighbor> neighbors, Adopt adopt) {
-  neighbors_ = std::move(neighbors);
+void Courier::start(const std::vector<Neighbor>& neighbors, Adopt adopt) {
+  for (const Neighbor& neighbor : neighbors) peers_.push_back({neighbor});
   adopt_ = std::move(adopt);
-  progress_.resize(neighbors_.size());
-  if (!neighbors_.empty()) thread_ = std::thread(&Courier::serve, this);
+  if (!peers_.empty()) thread_ = std::thread(&Courier::serve, this);
 }
 
 std::optional<std::string> Courier::share(Extent extent, const os::Descriptor& memory,
                                           os::Deadline deadline) {
-  for (const Neighbor& neighbor : neighbors_) {
-    const Outgoing outgoing{neighbor.contact, {neighbor.contact.secret, rank_, false, extent, {}}};
-    os::Transfer transfer = try_send(outgoing, memory);
-    while (transfer == os::Transfer::late && os::Clock::now() < deadline) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
-      transfer = try_send(outgoing, memory);
-    }
-    if (transfer != os::Transfer::done) {
-      return fmt::format(
-          "rank {} cannot be reached: it has left, is stopped, or is in another network namespace",
-          neighbor.rank);
-    }
-  }
-
+  if (peers_.empty()) return std::nullopt;
+  const auto kept =
+      std::make_shared<os::Descriptor>(::fcntl(memory.get(), F_DUPFD_CLOEXEC, 0), "share memory");
   std::unique_lock lock(mutex_);
-  for (std::size_t i = 0; i < neighbors_.size(); ++i) {
-    const Progress& progress = progress_[i];
-    const auto mapped = [&] {
-      return progress.reach.at(static_cast<int>(extent.area)) >= extent.offset + extent.bytes;
-    };
-    replied_.wait_until(lock, deadline, [&] { return mapped() || !progress.error.empty(); });
-    if (mapped()) continue;
-    return fmt::format("rank {} has not mapped it: {}", neighbors_[i].rank,
-                       progress.error.empty() ? "no answer in time" : progress.error);
+  for (Peer& peer : peers_) peer.outbox.push_back({{peer.contact.secret, rank_, false, extent, {}}, kept});
+  ::eventfd_write(bell_.get(), 1);
+
+  std::optional<std::string> obstacle;
+  for (const Peer& peer : peers_) {
+    const u64& reach = peer.reach.at(static_cast<int>(extent.area));
+    // A neighbor that has yet to map an earlier extent has been waited for once already.
+    replied_.wait_until(lock, deadline, [&] { return reach != extent.offset || !peer.error.empty(); });
+    if (reach > extent.offset || obstacle) continue;
+    obstacle = fmt::format("rank {} has not mapped it: {}", peer.rank,
+                           peer.error.empty() ? "no answer in time" : peer.error);
   }
-  return std::nullopt;
+  return obstacle;
 }
 
 u64 Courier::reach(Area area) const {
   const std::lock_guard lock(mutex_);
   u64 least = UINT64_MAX;
-  for (const Progress& progress : progress_)
-    least = std::min(least, progress.reach.at(static_cast<int>(area)));
+  for (const Peer& peer : peers_) least = std::min(least, peer.reach.at(static_cast<int>(area)));
   return least;
 }
 
 // This thread never blocks on a send: two couriers with full queues would wait for each other.
 void Courier::serve() {
-  std::vector<Outgoing> replies;
-  for (;;) {
-    std::array<pollfd, 2> entries{{{socket_.get(), POLLIN, 0}, {stop_.get(), POLLIN, 0}}};
-    ::poll(entries.data(), entries.size(), replies.empty() ? -1 : 1);
-    if (entries[1].revents != 0) return;
+  while (!stopping_) {
+    std::array<pollfd, 2> entries{{{socket_.get(), POLLIN, 0}, {bell_.get(), POLLIN, 0}}};
+    ::poll(entries.data(), entries.size(), send_outboxes() ? -1 : 1);
+    if (eventfd_t rings = 0; entries[1].revents != 0) ::eventfd_read(bell_.get(), &rings);
     Message message{};
     if (const auto memory =
             os::try_receive_datagram(socket_, std::as_writable_bytes(std::span(&message, 1)))) {
-      if (message.secret == contact_.secret) take(message, *memory, replies);
+      if (message.secret == contact_.secret) take(message, *memory);
     }
-    // Replies keep their order, since an area's reach grows only from its end.
-    while (!replies.empty() && try_send(replies.front(), {}) != os::Transfer::late)
-      replies.erase(replies.begin());
   }
 }
 
-void Courier::take(const Message& message, const os::Descriptor& memory, std::vector<Outgoing>& replies) {
-  const auto neighbor = std::find_if(neighbors_.begin(), neighbors_.end(),
-                                     [&](const Neighbor& other) { return other.rank == message.from; });
-  if (neighbor == neighbors_.end()) return;
+void Courier::take(const Message& message, const os::Descriptor& memory) {
+  const auto peer = std::find_if(peers_.begin(), peers_.end(),
+                                 [&](const Peer& other) { return other.rank == message.from; });
+  if (peer == peers_.end()) return;
   if (message.reply) {
     const std::lock_guard lock(mutex_);
-    Progress& progress = progress_[neighbor - neighbors_.begin()];
-    u64& reach = progress.reach.at(static_cast<int>(message.extent.area));
+    u64& reach = peer->reach.at(static_cast<int>(message.extent.area));
     if (!message.error.view().empty()) {
-      progress.error = message.error.view();
+      peer->error = message.error.view();
     } else if (reach == message.extent.offset) {
       reach += message.extent.bytes;
     }
     replied_.notify_all();
     return;
   }
-  Message reply{neighbor->contact.secret, rank_, true, message.extent, {}};
+  Message reply{peer->contact.secret, rank_, true, message.extent, {}};
   try {
     adopt_(message.from, message.extent, memory);
   } catch (const std::exception& error) {
     reply.error = Text<160>(error.what());
   }
-  replies.push_back({neighbor->contact, reply});
+  const std::lock_guard lock(mutex_);
+  peer->outbox.push_back({reply, std::make_shared<os::Descriptor>()});
 }
 
-os::Transfer Courier::try_send(const Outgoing& outgoing, const os::Descriptor& memory) const {
-  return os::try_send_datagram(socket_, address_of(outgoing.to),
-                               std::as_bytes(std::span(&outgoing.message, 1)), memory);
+bool Courier::send_outboxes() {
+  const std::lock_guard lock(mutex_);
+  bool all_sent = true;
+  for (Peer& peer : peers_) {
+    for (; !peer.outbox.empty(); peer.outbox.pop_front()) {
+      const Outgoing& next = peer.outbox.front();
+      const os::Transfer transfer = os::try_send_datagram(
+          socket_, address_of(peer.contact), std::as_bytes(std::span(&next.message, 1)), *next.memory);
+      if (transfer == os::Transfer::late) break;
+      if (transfer == os::Transfer::done) continue;
+      peer.error = "it has left, or is in another network namespace";
+      replied_.notify_all();
+    }
+    all_sent &= peer.outbox.empty();
+  }
+  return all_sent;
 }
 
 }  // namespace ferry::runtime

@@ -3,8 +3,11 @@
 // It has its own thread, so a pool can grow while a peer's host is busy or its kernels are waiting.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
+#include <deque>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <thread>
@@ -44,7 +47,7 @@ class Courier {
   [[nodiscard]] Contact contact() const { return contact_; }
 
   // Messages that came earlier have waited in the socket.
-  void start(std::vector<Neighbor> neighbors, Adopt adopt);
+  void start(const std::vector<Neighbor>& neighbors, Adopt adopt);
 
   // Hands the next extent of an area to every neighbor, and waits until the deadline for all to map it.
   // Returns what stands in the way, if anything. A neighbor that is only late still maps it.
@@ -62,28 +65,30 @@ class Courier {
     Text<160> error;
   };
   struct Outgoing {
-    Contact to;
     Message message;
+    std::shared_ptr<const os::Descriptor> memory;
   };
-  struct Progress {
-    std::array<u64, 2> reach{};  // by area
+  struct Peer : Neighbor {
+    std::deque<Outgoing> outbox;  // in order, since an area's reach grows only from its end
+    std::array<u64, 2> reach{};   // by area
     std::string error;
   };
 
   void serve();
-  void take(const Message& message, const os::Descriptor& memory, std::vector<Outgoing>& replies);
-  [[nodiscard]] os::Transfer try_send(const Outgoing& outgoing, const os::Descriptor& memory) const;
+  void take(const Message& message, const os::Descriptor& memory);
+  // False if some message has to wait for room in its neighbor's socket.
+  bool send_outboxes();
 
   i32 rank_;
   Contact contact_;
   os::Descriptor socket_;
-  os::Descriptor stop_;
-  std::vector<Neighbor> neighbors_;
+  os::Descriptor bell_;  // wakes the thread
+  std::atomic<bool> stopping_ = false;
   Adopt adopt_;
 
   mutable std::mutex mutex_;
   std::condition_variable replied_;
-  std::vector<Progress> progress_;  // as `neighbors_`
+  std::vector<Peer> peers_;
   std::thread thread_;
 };
 

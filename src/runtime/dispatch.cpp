@@ -21,6 +21,10 @@ Route outline(const Engine& engine, const Routing& routing, i64 tokens) {
     throw Objection(
         "passed a mask for picks, which goes with the compact layout, and no experts or placement");
   }
+  if (mask && ranks > kMaxPicks) {
+    throw Objection("passed a mask of {} ranks, and a mask holds at most {}; pass expert ids", ranks,
+                    kMaxPicks);
+  }
   const i32 experts = mask ? ranks : routing.experts;
   check_range("experts", experts, 1, kMaxExperts);
   check_range("the columns of picks", routing.picks.columns, 1, kMaxPicks);
@@ -35,10 +39,7 @@ Route outline(const Engine& engine, const Routing& routing, i64 tokens) {
                     routing.max_tokens);
   }
   const Placement& placement = routing.placement;
-  if (placement && (placement->experts != experts || std::ssize(placement->first_seats) != ranks + 1)) {
-    throw Objection("passed a placement of {} experts on {} ranks; expected {} on {}", placement->experts,
-                    placement->first_seats.size() - 1, experts, ranks);
-  }
+  check_placement(engine, placement, experts);
 
   Route route;
   route.rank = engine.rank();
@@ -93,7 +94,7 @@ class Dispatcher {
   }
 
   Sent along(const Route& route) {
-    turn_.attempt([&] {
+    return complete([&] {
       check_route(engine_, route);
       route_ = route;
       turn_.choose_sms(route.sms);
@@ -101,12 +102,11 @@ class Dispatcher {
       call_.header.max_rows = static_cast<i32>(route.layout == Layout::slabs ? route.slab_rows : route.rows);
       make_outputs();
     });
-    return complete();
   }
 
   Sent by(const Routing& routing) {
-    const bool waits = routing.max_tokens == 0 || routing.sync;
-    turn_.attempt([&] {
+    return complete([&] {
+      const bool waits = routing.max_tokens == 0 || routing.sync;
       if (waits) check_that_host_may_wait();
       take_routing(routing);
       take_inputs();
@@ -116,22 +116,26 @@ class Dispatcher {
           !waits || routing.max_rows > 0 || (route_.layout == Layout::slabs && routing.max_tokens > 0);
       if (bounded) call_.header.max_rows = static_cast<i32>(bounded_rows(route_, routing.max_rows));
       if (routing.max_tokens > 0) call_.header.max_tokens = static_cast<i32>(routing.max_tokens);
-      if (!waits) size_outputs(route_.ranks * route_.max_tokens, call_.header.max_rows);
+      if (waits) return size_outputs_by(wait_for_counts());
+      size_outputs(route_.ranks * route_.max_tokens, call_.header.max_rows);
     });
-    if (waits) {
-      const core::Tally& tally = wait_for_counts();
-      turn_.attempt([&] {
-        route_.max_tokens = tally.max_tokens;
-        received_.host_expert_counts.assign(tally.expert_counts, tally.expert_counts + route_.local_experts);
-        const bool fixed = route_.layout == Layout::slabs && call_.header.max_rows != core::kUnbounded;
-        size_outputs(tally.tokens, fixed ? call_.header.max_rows
-                                         : exact_rows(route_, tally.tokens, received_.host_expert_counts));
-      });
-    }
-    return complete();
   }
 
  private:
+  // `prepare` fills in the call and its outputs.
+  template <class Prepare>
+  Sent complete(Prepare prepare) {
+    Sent sent;
+    sent.pending = turn_.take([&] {
+      prepare();
+      Pending pending =
+          turn_.complete(call_, mode_ == Mode::split ? std::make_shared<Received>(received_) : nullptr);
+      sent.received = std::move(received_);
+      return pending;
+    });
+    return sent;
+  }
+
   void check_that_host_may_wait() {
     if (mode_ == Mode::split)
       throw Objection("split a dispatch that waits for its counts; set max_tokens, and not sync");
@@ -205,11 +209,19 @@ class Dispatcher {
     tally.agreed = false;
     turn_.run(call_, {.open = true, .tally = true});
     backend_.wait(launch_.stream);
-    engine_.watchdog().throw_if_halted();
-    if (tally.agreed) return tally;
+    if (tally.agreed && !engine_.watchdog().halted()) return tally;
+    turn_.end();
     engine_.watchdog().throw_next();
     throw Refused(
         fmt::format("ferry: rank {}: dispatch refused; another call has thrown the reason", route_.rank));
+  }
+
+  void size_outputs_by(const core::Tally& tally) {
+    route_.max_tokens = tally.max_tokens;
+    received_.host_expert_counts.assign(tally.expert_counts, tally.expert_counts + route_.local_experts);
+    const bool fixed = route_.layout == Layout::slabs && call_.header.max_rows != core::kUnbounded;
+    size_outputs(tally.tokens, fixed ? call_.header.max_rows
+                                     : exact_rows(route_, tally.tokens, received_.host_expert_counts));
   }
 
   // `rows` counts those of one slab in that layout.
@@ -273,12 +285,6 @@ class Dispatcher {
       }
     }
     return array;
-  }
-
-  Sent complete() {
-    Pending pending =
-        turn_.complete(call_, mode_ == Mode::split ? std::make_shared<Received>(received_) : nullptr);
-    return {std::move(received_), std::move(pending)};
   }
 
   Engine& engine_;

@@ -157,6 +157,7 @@ void Engine::reset() {
                      std::span(finished).size_bytes());
     }
     backend_->zero(halted_, sizeof(u32));
+    pool_->reclaim();
     lanes_->drop_pending();
     watchdog_->clear();
   });

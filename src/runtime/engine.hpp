@@ -27,6 +27,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   [[nodiscard]] backend::Backend& backend() const { return *backend_; }
   [[nodiscard]] Pool& pool();
+  [[nodiscard]] const Heap::Timeline& table_timeline() const { return table_timeline_; }
   [[nodiscard]] Lanes& lanes() { return *lanes_; }
   [[nodiscard]] Watchdog& watchdog() { return *watchdog_; }
 
@@ -63,6 +64,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::span<core::Mailbox> mailboxes_;
 
   std::optional<Pool> pool_;
+  Heap::Timeline table_timeline_ = std::make_shared<backend::Timeline>();  // of the placements
   std::optional<Lanes> lanes_;
   std::optional<Watchdog> watchdog_;
 };

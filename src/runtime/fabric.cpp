@@ -50,7 +50,7 @@ Fabric::Fabric(const Membership& membership, const Roster& roster, backend::Back
       areas_[rank] = roster.in_this_process(rank) ? *peers[rank].areas : reserve(rank, {});
       if (!roster.in_this_process(rank)) neighbors.push_back({rank, peers[rank].contact});
     }
-    courier_->start(std::move(neighbors), [this](i32 rank, Extent extent, const os::Descriptor& memory) {
+    courier_->start(neighbors, [this](i32 rank, Extent extent, const os::Descriptor& memory) {
       (extent.area == Area::window ? areas_[rank].window : areas_[rank].pool)
           ->adopt(extent.offset, extent.bytes, memory);
     });

@@ -8,20 +8,24 @@ namespace ferry {
 
 using runtime::Mode;
 
+Pending::Pending() = default;
+Pending::Pending(std::unique_ptr<runtime::Receive> receive) : receive_(std::move(receive)) {}
+Pending::Pending(Pending&& other) noexcept = default;
+
 Pending& Pending::operator=(Pending&& other) noexcept {
-  const Pending earlier(std::exchange(receive_, std::exchange(other.receive_, nullptr)));
+  const Pending earlier(std::exchange(receive_, std::move(other.receive_)));
   return *this;
 }
 
 Pending::~Pending() {
   try {
-    receive();
-  } catch (...) {  // NOLINT(bugprone-empty-catch): no one wants the outputs, and the watchdog has logged it
+    if (receive_) static_cast<void>(receive_->run(std::nullopt));
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the group is closed or reset, or its device has failed
   }
 }
 
 void Pending::receive(std::optional<Stream> stream) {
-  if (const Receive receive = std::exchange(receive_, nullptr)) receive(stream);
+  if (const auto receive = std::move(receive_)) receive->run(stream)->watchdog().throw_next();
 }
 
 Group::Group(Membership membership, GroupOptions options) {
@@ -51,8 +55,7 @@ void Group::combine(const ExpertRows& rows, const Route& route, const Sum& sum, 
   check();
 }
 
-// A send leaves earlier refusals to its receive: throwing here would force a receive that waits for the
-// peers.
+// A send leaves earlier refusals to its receive: throwing here would force it to wait for the peers.
 
 Sent Group::send_dispatch(const Tokens& tokens, const Routing& routing, const Launch& launch,
                           const Outputs& outputs) {

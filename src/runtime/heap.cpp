@@ -33,6 +33,13 @@ std::shared_ptr<void> Heap::allocate(std::size_t bytes, const Timeline& timeline
           }};
 }
 
+void Heap::reclaim() {
+  const std::lock_guard lock(mutex_);
+  for (auto& [offset, gap] : gaps_) {
+    if (gap.timeline != nullptr && !gap.timeline->replays) gap.timeline = nullptr;
+  }
+}
+
 std::size_t Heap::mapped() const {
   const std::lock_guard lock(mutex_);
   return mapped_;

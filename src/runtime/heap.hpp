@@ -22,6 +22,9 @@ class Heap : public std::enable_shared_from_this<Heap> {
   std::shared_ptr<void> allocate(std::size_t bytes, const Timeline& timeline,
                                  const OnGrowth& on_growth = nullptr);
 
+  // With the device idle: what was freed may serve any timeline, unless a graph still holds it.
+  void reclaim();
+
   [[nodiscard]] byte* base() const { return region_->base(); }
   [[nodiscard]] std::size_t capacity() const { return capacity_; }
   [[nodiscard]] std::size_t mapped() const;

@@ -38,6 +38,7 @@ class Lanes {
 
   Lanes(i32 rank, i32 count) : rank_(rank), states_(count) {}
 
+  // A call that wants a lane that does not exist gets the default one, to be refused there.
   Hold take(std::optional<int> wanted) {
     std::unique_lock lock(mutex_);
     for (;; free_.wait(lock)) {
@@ -66,9 +67,7 @@ class Lanes {
 
   [[nodiscard]] i32 choose(std::optional<int> wanted) const {
     const auto count = static_cast<i32>(states_.size());
-    if (wanted) {
-      if (*wanted < 0 || *wanted >= count)
-        fail(fmt::format("there is no lane {}; the group has {}", *wanted, count));
+    if (wanted && *wanted >= 0 && *wanted < count) {
       if (states_[*wanted].ticket != 0)
         fail(fmt::format("lane {} has a receive pending; finish that first", *wanted));
       return *wanted;

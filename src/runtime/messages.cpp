@@ -57,12 +57,19 @@ std::string overflow(const Report& report) {
 }
 
 std::string timeout(const Report& report) {
+  constexpr std::string_view kRemedy = "later calls fail until the group is reset";
+  if (report.awaited == core::Awaited::company) {
+    return fmt::format("missed a deadline, and rank {} has given up on the call; {}", report.witness,
+                       kRemedy);
+  }
+  const std::string victim =
+      report.witness == report.culprit ? "" : fmt::format("is not responding, so rank {} ", report.witness);
   const std::string_view what =
       pick_name(report.awaited, "did not finish the call before", "did not get all of its SMs",
                 "did not make the call", "did not say where its rows go", "did not send its rows",
                 "did not take the rows sent to it", "did not finish reading this rank's rows");
-  return fmt::format("{} within {:g} s; later calls fail until the group is reset", what,
-                     static_cast<double>(report.limit) / 1e9);
+  return fmt::format("{}{} within {:g} s; {}", victim, what, static_cast<double>(report.limit) / 1e9,
+                     kRemedy);
 }
 
 // What the culprit did, in words that follow its name.
@@ -75,7 +82,7 @@ std::string deed(const Report& report) {
                          report.place / report.culprit_shape.picks, report.place % report.culprit_shape.picks,
                          report.value, report.culprit_shape.experts - 1);
     case Problem::failed_route:
-      return "passed the route of a dispatch that failed";
+      return "passed the route of a dispatch that failed, or has not been received";
     case Problem::mismatch:
       return mismatch(report);
     case Problem::too_many_tokens:

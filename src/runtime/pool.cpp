@@ -11,8 +11,7 @@ Pool::Pool(backend::Backend& backend, Fabric& fabric, std::size_t capacity, Log 
 std::shared_ptr<void> Pool::allocate(std::size_t bytes, const Heap::Timeline& timeline) {
   if (!shared_ || quarantined_) return allocate_elsewhere(bytes, timeline);
   const auto share = [this](std::size_t offset, std::size_t growth, const os::Descriptor& memory) {
-    // A peer may be held up inside its driver by a kernel that waits for this rank, so do not wait long for
-    // it.
+    // Short, since a kernel that waits for this rank may be holding up the peer inside its driver.
     constexpr auto kPatience = std::chrono::seconds(2);
     if (const auto obstacle =
             courier_.share({Area::pool, offset, growth}, memory, os::Clock::now() + kPatience)) {
@@ -46,6 +45,12 @@ i64 Pool::offset_of(const void* data, std::size_t bytes) const {
       reinterpret_cast<std::uintptr_t>(data) - reinterpret_cast<std::uintptr_t>(shared_->base());
   const std::size_t visible = std::min(shared_->mapped(), courier_.reach(Area::pool));
   return offset <= visible && bytes <= visible - offset ? static_cast<i64>(offset) : core::Offer::kStaged;
+}
+
+void Pool::reclaim() {
+  if (shared_) shared_->reclaim();
+  const std::lock_guard lock(mutex_);
+  for (const std::shared_ptr<Heap>& heap : overflow_) heap->reclaim();
 }
 
 void Pool::report(MemoryUse& use) const {

@@ -20,6 +20,9 @@ class Pool {
   // After a timeout a late peer may still write where it was told to, so nothing there may be handed out.
   void quarantine(bool on) { quarantined_ = on; }
 
+  // See `Heap::reclaim`.
+  void reclaim();
+
   void report(MemoryUse& use) const;
 
  private:

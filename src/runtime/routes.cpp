@@ -15,7 +15,9 @@ Placement make_placement(Engine& engine, std::span<const int> owners) {
     fail(fmt::format("owners has {} entries; expected 1 to {}", owners.size(), kMaxExperts));
   }
 
-  PlacementTable table{static_cast<i32>(owners.size()), 2166136261U, std::vector<i32>(ranks + 1), nullptr};
+  PlacementTable table{static_cast<i32>(owners.size()),     2166136261U,
+                       std::vector<i32>(ranks + 1),         engine.options().device,
+                       engine.backend().hardware().ordinal, nullptr};
   for (i32 expert = 0; expert < table.experts; ++expert) {
     const i32 owner = owners[expert];
     if (owner < 0 || owner >= ranks)
@@ -31,10 +33,12 @@ Placement make_placement(Engine& engine, std::span<const int> owners) {
   homes.reserve(owners.size());
   for (const i32 owner : owners) homes.push_back({static_cast<i16>(next[owner]++), static_cast<i16>(owner)});
 
-  // Kernels on any stream read the table, so it is never reused in stream order.
+  // Kernels on any stream read a table, so its memory serves only a later table, and only once they have
+  // ended.
   const auto seats = std::as_bytes(std::span(table.first_seats));
   const auto places = std::as_bytes(std::span(homes));
-  table.storage = engine.pool().allocate(seats.size() + places.size(), std::make_shared<backend::Timeline>());
+  table.storage = engine.pool().allocate(seats.size() + places.size(), engine.table_timeline());
+  engine.backend().wait_for_calls();
   engine.backend().copy(table.storage.get(), seats.data(), seats.size());
   engine.backend().copy(static_cast<byte*>(table.storage.get()) + seats.size(), places.data(), places.size());
   return std::make_shared<const PlacementTable>(std::move(table));
@@ -51,12 +55,25 @@ i32 local_experts(const Placement& placement, i32 experts, i32 rank, i32 ranks) 
   return on_host.first_seat(rank + 1) - on_host.first_seat(rank);
 }
 
+void check_placement(const Engine& engine, const Placement& placement, i32 experts) {
+  if (!placement) return;
+  if (placement->experts != experts || std::ssize(placement->first_seats) != engine.ranks() + 1) {
+    throw Objection("passed a placement of {} experts on {} ranks; expected {} on {}", placement->experts,
+                    placement->first_seats.size() - 1, experts, engine.ranks());
+  }
+  if (placement->device != engine.options().device ||
+      placement->ordinal != engine.backend().hardware().ordinal) {
+    throw Objection("passed a placement that was made for another device; make it with this group");
+  }
+}
+
 void check_route(const Engine& engine, const Route& route) {
   if (route.ledger.data == nullptr) throw Objection("passed a route that no dispatch has made");
   if (route.rank != engine.rank() || route.ranks != engine.ranks()) {
     throw Objection("passed the route of rank {} of {}; expected its own, of {} ranks", route.rank,
                     route.ranks, engine.ranks());
   }
+  check_placement(engine, route.placement, route.experts);
   const backend::Backend& backend = engine.backend();
   constexpr i64 kPickWords = sizeof(core::Pick) / sizeof(i32);
   input(backend, ConstView(route.ledger),

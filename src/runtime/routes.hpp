@@ -7,8 +7,10 @@ namespace ferry {
 
 struct PlacementTable {
   i32 experts;
-  u32 hash;                       // never 0
-  std::vector<i32> first_seats;   // a rank each, and one more
+  u32 hash;                      // never 0
+  std::vector<i32> first_seats;  // a rank each, and one more
+  Device device;
+  i32 ordinal;
   std::shared_ptr<void> storage;  // on the device: `first_seats`, and then a home an expert
 };
 
@@ -18,6 +20,9 @@ Placement make_placement(Engine& engine, std::span<const int> owners);
 
 core::Seating seating_of(const Placement& placement, i32 experts, i32 ranks);
 i32 local_experts(const Placement& placement, i32 experts, i32 rank, i32 ranks);
+
+// Throws an `Objection` unless `placement` is null or fits the group.
+void check_placement(const Engine& engine, const Placement& placement, i32 experts);
 
 // Throws an `Objection` unless a dispatch on this rank could have made `route`.
 void check_route(const Engine& engine, const Route& route);

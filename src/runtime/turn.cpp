@@ -22,12 +22,12 @@ i32 Turn::choose_sms(i32 preferred) {
                     launch_.sms, capacity.fair_share, engine_.sharing());
   }
   if (launch_.sms > 0) return sms_ = launch_.sms;
-  if (preferred > 0) return sms_ = std::min(preferred, capacity.fair_share);
+
   // Lanes may run side by side, and a kernel that cannot start would keep the others waiting.
   const bool beside_others = engine_.options().sms == 0 && (launch_.lane || mode_ == Mode::split);
   const i32 limit =
       beside_others ? std::max(1, capacity.fair_share / engine_.options().lanes) : capacity.fair_share;
-  return sms_ = std::min(capacity.default_sms, limit);
+  return sms_ = std::min(preferred > 0 ? preferred : capacity.default_sms, limit);
 }
 
 bool Turn::sends_ahead(const core::Format& format, i64 messages, bool in_place) const {
@@ -65,32 +65,28 @@ core::Offer Turn::offer(core::Input rows, i64 count, i64 row_bytes) const {
   return offer;
 }
 
-void Turn::refuse(const std::exception& error) {
+Pending Turn::refuse(const std::exception& error) {
   const bool objection = dynamic_cast<const Objection*>(&error) != nullptr;
   const std::string reason = objection ? error.what() : fmt::format("could not go on: {}", error.what());
-  // A captured refusal would be replayed for ever, and no peer waits for a call that is only being captured.
-  if (!engine_.backend().capturing(launch_.stream)) {
-    core::RefusalCall call{.lane = lane(), .steps = {.open = !opened_}, .operation = operation_};
-    reason.copy(call.reason.text, core::Reason::kBytes - 1);
-    engine_.backend().launch(&call, {launch_.stream, 1});
-  }
   const i32 rank = engine_.rank();
   const std::string message =
       fmt::format("ferry: rank {0}: {1} refused: rank {0} {2}", rank, name_of(operation_), reason);
-  if (objection) throw InvalidArgument(message, rank);
-  throw SystemError(message, rank);
+  const std::exception_ptr failure = objection ? std::make_exception_ptr(InvalidArgument(message, rank))
+                                               : std::make_exception_ptr(SystemError(message, rank));
+  // A captured refusal would be replayed for ever, and no peer waits for a call that is only being captured.
+  if (engine_.backend().capturing(launch_.stream)) std::rethrow_exception(failure);
+
+  core::RefusalCall call{.lane = lane(), .steps = {.open = !opened_}, .operation = operation_};
+  reason.copy(call.reason.text, core::Reason::kBytes - 1);
+  engine_.backend().launch(&call, {launch_.stream, 1});
+  if (mode_ == Mode::whole) std::rethrow_exception(failure);
+  // The peers hold this lane until they receive, so this rank does too.
+  engine_.options().log(message);
+  return pending([failure](Engine& engine, Stream) { engine.watchdog().add(failure); });
 }
 
-Pending Turn::pending(std::function<backend::AnyCall()> call) {
-  return Pending([weak = engine_.weak_from_this(), call = std::move(call), lane = hold_.index(),
-                  ticket = hold_.keep(),
-                  target = backend::Target{launch_.stream, sms_}](std::optional<Stream> stream) {
-    const std::shared_ptr<Engine> engine = weak.lock();
-    if (!engine) throw InvalidArgument("ferry: the group was closed after this call was sent");
-    const Lanes::Hold hold = engine->lanes().resume(lane, ticket);
-    engine->backend().launch(call(), {stream.value_or(target.stream), target.sms});
-    engine->watchdog().throw_next();
-  });
+Pending Turn::pending(Receive::Work work) {
+  return Pending(std::make_unique<Receive>(engine_, hold_, launch_.stream, std::move(work)));
 }
 
 }  // namespace ferry::runtime

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "runtime/arguments.hpp"
-#include "runtime/engine.hpp"
+#include "runtime/receive.hpp"
 
 namespace ferry::runtime {
 
@@ -15,15 +15,20 @@ class Turn {
 
   [[nodiscard]] core::Lane lane() const { return engine_.lane(hold_.index()); }
 
-  // Runs host work that may throw. If it does, the peers hear why and this rank throws.
+  // Runs the host's side of the call, which ends in `complete`. If it throws first, the peers hear why.
   template <class Work>
-  void attempt(Work work) {
+  Pending take(Work work) {
     try {
-      work();
+      check_range("lane", launch_.lane.value_or(0), 0, engine_.options().lanes - 1);
+      return work();
     } catch (const std::exception& error) {
-      refuse(error);
+      if (ended_) throw;
+      return refuse(error);
     }
   }
+
+  // The device has ended the call, so whatever is thrown from now on is no news to the peers.
+  void end() { ended_ = true; }
 
   // Settles the SM count: the launch's, or else `preferred`, or else the group's default.
   i32 choose_sms(i32 preferred);
@@ -48,12 +53,14 @@ class Turn {
     run(call, {.open = !opened_, .exchange = mode_ == Mode::whole});
     if (mode_ == Mode::whole) return {};
     call.steps = {.exchange = true};
-    return pending([call, keepsake = std::move(keepsake)]() -> backend::AnyCall { return &call; });
+    return pending([call, sms = sms_, keepsake = std::move(keepsake)](Engine& engine, Stream stream) {
+      engine.backend().launch(&call, {stream, sms});
+    });
   }
 
  private:
-  [[noreturn]] void refuse(const std::exception& error);
-  Pending pending(std::function<backend::AnyCall()> call);
+  Pending refuse(const std::exception& error);
+  Pending pending(Receive::Work work);
 
   Engine& engine_;
   core::Operation operation_;
@@ -62,6 +69,7 @@ class Turn {
   Lanes::Hold hold_;
   i32 sms_ = 1;
   bool opened_ = false;
+  bool ended_ = false;
 };
 
 }  // namespace ferry::runtime

@@ -36,6 +36,17 @@ void Watchdog::throw_next() {
   std::rethrow_exception(oldest);
 }
 
+void Watchdog::add(std::exception_ptr failure) {
+  const std::lock_guard lock(mutex_);
+  collect();
+  keep(std::move(failure));
+}
+
+void Watchdog::keep(std::exception_ptr failure) {
+  constexpr std::size_t kMaxUnthrown = 64;  // later ones are still logged
+  if (refusals_.size() < kMaxUnthrown) refusals_.push_back(std::move(failure));
+}
+
 bool Watchdog::halted() const {
   return std::any_of(mailboxes_.begin(), mailboxes_.end(),
                      [](core::Mailbox& mailbox) { return core::load_acquire(mailbox.timed_out) != 0; });
@@ -50,12 +61,10 @@ void Watchdog::clear() {
 }
 
 void Watchdog::collect() {
-  constexpr std::size_t kMaxUnthrown = 64;  // later ones are still logged
   for (i32 lane = 0; lane < std::ssize(mailboxes_); ++lane) {
     core::Mailbox& mailbox = mailboxes_[lane];
     for (u64 next = core::load_relaxed(mailbox.taken); next != core::load_acquire(mailbox.posted); ++next) {
-      std::exception_ptr refusal = announce<Refused>(mailbox.refusals[next % core::Mailbox::kRefusals], lane);
-      if (refusals_.size() < kMaxUnthrown) refusals_.push_back(std::move(refusal));
+      keep(announce<Refused>(mailbox.refusals[next % core::Mailbox::kRefusals], lane));
       core::store_release(mailbox.taken, next + 1);
     }
     if (!timeout_ && core::load_acquire(mailbox.timed_out) != 0)

@@ -25,12 +25,15 @@ class Watchdog {
   void throw_if_halted();
   // The same, or else throws the oldest refusal that has not been thrown yet.
   void throw_next();
+  // A failure that the host found, to be thrown in its turn.
+  void add(std::exception_ptr failure);
   [[nodiscard]] bool halted() const;
   // With no launch in flight.
   void clear();
 
  private:
   void collect();
+  void keep(std::exception_ptr failure);
   template <class Failure>
   std::exception_ptr announce(const core::Report& report, i32 lane) const;
 

@@ -54,5 +54,16 @@ TEST(Heap, FreedMemoryStaysWithItsTimelineUntilThatEnds) {
   EXPECT_EQ(heap->allocate(kCapacity, other).get(), first);
 }
 
+TEST(Heap, AnIdleDeviceFreesWhatStreamsHeldAndNotWhatGraphsHold) {
+  for (const bool replays : {false, true}) {
+    const auto heap = make_heap();
+    const auto mine = std::make_shared<backend::Timeline>();
+    mine->replays = replays;
+    heap->allocate(kCapacity, mine);
+    heap->reclaim();
+    EXPECT_EQ(heap->allocate(kCapacity, std::make_shared<backend::Timeline>()) == nullptr, replays);
+  }
+}
+
 }  // namespace
 }  // namespace ferry::runtime
