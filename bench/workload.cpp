@@ -27,8 +27,8 @@ const std::map<std::string, Preset>& presets() {
 
 // An option whose value is one of a few words.
 template <class Value, class Set>
-CLI::Option* add_choice(CLI::App& app, const std::string& name, std::map<std::string, Value> choices, Set set,
-                        const std::string& help) {
+CLI::Option* add_choice(CLI::App& app, const std::string& name, const std::map<std::string, Value>& choices,
+                        Set set, const std::string& help) {
   return app
       .add_option_function<std::vector<std::string>>(
           name,
@@ -111,7 +111,8 @@ void fill_defaults(Workload& w, bool decode) {
   if (!w.device) w.device = harness::count_gpus() > 0 ? Device::cuda : Device::cpu;
   const bool gpu = w.device == Device::cuda;
   settle(w.ranks, gpu ? 8 : 2);
-  settle(w.tokens, decode ? 128 : gpu ? 4096 : 1024);
+  if (decode) settle(w.tokens, 128);
+  settle(w.tokens, gpu ? 4096 : 1024);
   settle(w.hidden, preset.hidden);
   settle(w.experts, preset.experts);
   settle(w.picks, preset.picks);

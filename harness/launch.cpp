@@ -48,8 +48,8 @@ bool succeeds(int rank, const std::function<bool()>& body) {
 
 int run_threads(int ranks, const std::function<bool(const Membership&)>& body) {
   // With fewer hardware queues than streams, a rank's kernel can be queued behind one that waits for it.
-  ::setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32",
-           0);  // NOLINT(concurrency-mt-unsafe): there is one thread so far
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): there is one thread so far
+  ::setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
   std::atomic<bool> ok = true;
   std::vector<std::thread> threads;
   for (const Membership& membership : thread_rendezvous(ranks)) {

@@ -49,7 +49,8 @@ class Machine {
   [[nodiscard]] virtual double time(const std::function<void()>& work) = 0;
 
   Array array(Type type, std::int64_t rows, std::int64_t columns) {
-    std::shared_ptr<void> storage = rows * columns == 0 ? nullptr : allocate(rows * columns * size_of(type));
+    const std::shared_ptr<void> storage =
+        rows * columns == 0 ? nullptr : allocate(rows * columns * size_of(type));
     return {{storage.get(), type, rows, columns}, storage};
   }
 

@@ -88,7 +88,7 @@ TEST_P(Suite, RanksReplayDifferentGraphsInOneStep) {
       even.ids.assign(3, mixed.ids[rank]);
       steps.try_emplace(rank, r, group, even, false);
     }
-    Trial trial(mixed, group, *r.machine);
+    const Trial trial(mixed, group, *r.machine);
     for (int round = 0; round < 5; ++round) {
       if (r.rank == round % 3) {
         trial.check(group.dispatch(trial.tokens(), trial.routing(), r.launch()));

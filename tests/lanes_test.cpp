@@ -32,7 +32,7 @@ TEST_P(Suite, ThreeSendsBeforeAnyReceive) {
     };
     std::vector<Sent> sent;
     in_turn([&] {
-      for (Trial& trial : trials)
+      for (const Trial& trial : trials)
         sent.push_back(group.send_dispatch(trial.tokens(), trial.routing(), r.launch()));
     });
     EXPECT_THAT([&] { group.dispatch(trials[0].tokens(), trials[0].routing(), r.launch()); },
@@ -218,7 +218,7 @@ TEST_P(Suite, ARouteIsNoneUntilItsDispatchIsReceived) {
 
 TEST_P(Suite, ASplitCallThatDoesNotFitSaysWhatWould) {
   run(2, [](Rank& r) {
-    Scenario scenario = micro_batch({40, 40}, Layout::compact, 1);
+    const Scenario scenario = micro_batch({40, 40}, Layout::compact, 1);
     r.options.staging_bytes = kSmallestStaging;
     {
       Group group = r.group();
@@ -230,7 +230,7 @@ TEST_P(Suite, ASplitCallThatDoesNotFitSaysWhatWould) {
       r.options.staging_bytes = std::stoull(text.substr(text.rfind(' ')));
     }
     Group group = r.group();
-    Trial trial(scenario, group, *r.machine);
+    const Trial trial(scenario, group, *r.machine);
     const Received received = group.send_dispatch(trial.tokens(), trial.routing(), r.launch()).received;
     trial.check(received);
   });

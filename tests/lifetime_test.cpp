@@ -134,7 +134,7 @@ TEST_P(Suite, MemoryFollowsTheWork) {
     EXPECT_LE(fresh.staging, 64 * kMebibyte);
     EXPECT_EQ(fresh.pool_mapped, 0);
 
-    Scenario scenario = scattered(std::vector(8, 1500), 256, 8);
+    const Scenario scenario = scattered(std::vector(8, 1500), 256, 8);
     Trial trial(scenario, group, *r.machine);
     trial.round_trip(r.launch());
     const MemoryUse first = group.memory();

@@ -144,7 +144,7 @@ std::vector<std::uint16_t> echo(Rank& r, Group& group, const std::vector<float>&
 TEST_P(Suite, RepeatedAndMissingPicks) {
   run(2, [](Rank& r) {
     Group group = r.group();
-    const std::vector<float> row{1, -2.5F, 3.140625F, 0, 1e10F, -1e-10F, 255, static_cast<float>(r.rank)};
+    const std::vector<float> row{1, -2.5F, 3.203125F, 0, 1e10F, -1e-10F, 255, static_cast<float>(r.rank)};
     for (const Layout layout : {Layout::expanded, Layout::slabs}) {
       for (const Weighting weighting : {Weighting::at_expert, Weighting::at_source}) {
         EXPECT_EQ(echo(r, group, row, {3, 3, -1, 5}, {0.25F, 0.25F, 9, 0.5F}, layout, weighting),
@@ -276,7 +276,7 @@ void check_random_scenario(Rank& r, Group& group, std::int64_t seed) {
   try {
     const Received received = trial.round_trip(launch, dice.chance());
     scenario.seed += 1000;
-    Trial again(scenario, group, *r.machine);
+    const Trial again(scenario, group, *r.machine);
     again.check(group.redispatch(again.tokens(), received.route, r.launch(), trial.outputs()));
     trial.check(received);
   } catch (const std::exception& error) {

@@ -38,8 +38,9 @@ class Format {
   Format(const Shape& shape, const WindowLayout& window)
       : row_bytes_(shape.row_bytes), scales_(shape.scales) {
     const bool combine = shape.operation == Operation::combine;
-    const i64 fixed = combine ? (shape.weights ? shape.picks * i64{sizeof(float)} : 0)
-                              : i64{sizeof(NoteHead)} + shape.picks * i64{sizeof(Pick)};
+    const i64 values = shape.weights ? shape.picks : 0;
+    const i64 fixed =
+        combine ? values * i64{sizeof(float)} : i64{sizeof(NoteHead)} + shape.picks * i64{sizeof(Pick)};
     // A token's sum needs all of its rows from a rank in the ring at once.
     const i64 min_slots = std::max(2, shape.each_row ? shape.picks : 1);
     const i64 slot_limit = window.ring_bytes() / min_slots;

@@ -85,11 +85,6 @@ class CudaBackend final : public backend::Backend {
   [[nodiscard]] backend::Capacity capacity(Link link, i32 sharing) const override {
     // GB/s. An SM copies 50; it gets half of that for each direction, as it sends and receives at once.
     constexpr double kSmShare = 25;
-    constexpr double kHostLink = 50;
-    const double nvlink = properties_.major >= 10 ? 900 : properties_.major == 9 ? 450 : 300;
-    const double bandwidth = link == Link::pinned_host ? kHostLink
-                             : sharing > 1             ? memory_bandwidth() / sharing
-                                                       : nvlink;
     const i32 fair_share = properties_.multiProcessorCount / sharing;
     if (fair_share == 0) {
       throw InvalidArgument(fmt::format("{} ranks share a GPU of {} SMs, so they cannot all run at once",
@@ -97,7 +92,8 @@ class CudaBackend final : public backend::Backend {
     }
     const char* knob = std::getenv("RING_PCT");
     return {.fair_share = fair_share,
-            .default_sms = std::min(fair_share, std::max(4, static_cast<i32>(bandwidth / kSmShare))),
+            .default_sms =
+                std::min(fair_share, std::max(4, static_cast<i32>(link_bandwidth(link, sharing) / kSmShare))),
             .streaming_bytes = i64{properties_.l2CacheSize} * (knob ? std::atoi(knob) : 40) / 100 / sharing};
   }
 
@@ -178,6 +174,15 @@ class CudaBackend final : public backend::Backend {
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, dispatch_kernel(true).function), "load Ferry's kernels");
     return attributes.ptxVersion >= 90;
+  }
+
+  // GB/s, for one rank in one direction.
+  [[nodiscard]] double link_bandwidth(Link link, i32 sharing) const {
+    if (link == Link::pinned_host) return 50;
+    if (sharing > 1) return memory_bandwidth() / sharing;
+    // NVLink, by generation.
+    if (properties_.major >= 10) return 900;
+    return properties_.major == 9 ? 450 : 300;
   }
 
   [[nodiscard]] double memory_bandwidth() const {

@@ -3,6 +3,7 @@
 #include "cuda/kernels.hpp"
 
 namespace ferry::gpu {
+namespace {
 
 template <bool kBulk>
 __global__ void __launch_bounds__(kDispatchThreads, 1)
@@ -10,6 +11,8 @@ __global__ void __launch_bounds__(kDispatchThreads, 1)
   Crew<kDispatchThreads, kBulk> crew(geometry);
   core::run(crew, call);
 }
+
+}  // namespace
 
 Kernel dispatch_kernel(bool bulk) {
   return {reinterpret_cast<const void*>(bulk ? &dispatch<true> : &dispatch<false>), kDispatchThreads};

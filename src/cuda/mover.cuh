@@ -93,6 +93,7 @@ class Mover {
   }
 
   __device__ void await() {
+    if (!kBulk) wait_for_vector_loads();
     __syncwarp();
     if (!kBulk || loading_ == 0) return;
     // A load may report its bytes before they are expected: the phase cannot end without this arrival.

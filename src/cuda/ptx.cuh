@@ -15,6 +15,8 @@ namespace ferry::gpu::ptx {
 
 namespace cp = ::cuda::ptx;
 
+// NOLINTBEGIN(misc-unused-parameters, misc-const-correctness): the linter sees neither sm_90 nor assembly
+
 __device__ inline u32 shared_address(const void* pointer) {
   return static_cast<u32>(__cvta_generic_to_shared(pointer));
 }
@@ -79,6 +81,7 @@ __device__ inline void wait_for_stores() { FERRY_SM90(cp::cp_async_bulk_wait_gro
 __device__ inline void fence_global_proxy() { FERRY_SM90(cp::fence_proxy_async(cp::space_global)); }
 __device__ inline void fence_shared_proxy() { FERRY_SM90(cp::fence_proxy_async(cp::space_shared)); }
 
+// NOLINTEND(misc-unused-parameters, misc-const-correctness)
 #undef FERRY_SM90
 
 }  // namespace ferry::gpu::ptx

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <bit>
 #include <memory>
 
 namespace ferry::gpu {
@@ -45,7 +46,7 @@ DeviceRegion::~DeviceRegion() {
   driver_.unreserve(base_, capacity_);
 }
 
-byte* DeviceRegion::base() const { return reinterpret_cast<byte*>(base_); }
+byte* DeviceRegion::base() const { return std::bit_cast<byte*>(base_); }
 
 os::Descriptor DeviceRegion::back(std::size_t offset, std::size_t bytes) {
   const OnDevice guard(ordinals_.front());
@@ -67,7 +68,7 @@ void DeviceRegion::adopt(std::size_t offset, std::size_t bytes, const os::Descri
   const OnDevice guard(ordinals_.front());
   Handle handle(driver_);
   driver_.check(
-      driver_.import_handle(&handle.value, reinterpret_cast<void*>(std::intptr_t{memory.get()}), kShareable),
+      driver_.import_handle(&handle.value, std::bit_cast<void*>(std::intptr_t{memory.get()}), kShareable),
       "import a peer's GPU memory");
   map({offset, bytes}, handle.value);
 }

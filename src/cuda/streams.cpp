@@ -1,5 +1,7 @@
 #include "cuda/streams.hpp"
 
+#include <tuple>
+
 namespace ferry::gpu {
 namespace {
 
@@ -13,7 +15,7 @@ void end_with_graph(const Timeline& timeline, cudaGraph_t graph) {
   cudaUserObject_t object = nullptr;
   check(cudaUserObjectCreate(&object, held.get(), end, 1, cudaUserObjectNoDestructorSync),
         "tie memory to a graph");
-  static_cast<void>(held.release());
+  std::ignore = held.release();  // the object owns it now
   check(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove), "tie memory to a graph");
 }
 

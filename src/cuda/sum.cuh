@@ -49,9 +49,7 @@ class Accumulator {
 
   template <class Pair>
   __device__ __forceinline__ static u32 bits_of(Pair pair) {
-    u32 word = 0;
-    memcpy(&word, &pair, sizeof word);
-    return word;
+    return reinterpret_cast<const u32&>(pair);
   }
 
   float2 sums_[4] = {};

@@ -1,9 +1,9 @@
 // A warp's copies between global and shared memory, where bulk copies do not exist or cannot take the row.
-//
-// Global memory is accessed 16 bytes at a time at any alignment; shared memory takes up the difference.
 #pragma once
 
-#include "core/portable.hpp"
+#include <cuda_pipeline_primitives.h>
+
+#include "core/loops.hpp"
 
 namespace ferry::gpu {
 
@@ -16,64 +16,50 @@ __device__ inline u32 misalignment(const void* pointer) {
   return reinterpret_cast<std::uintptr_t>(pointer) % 16;
 }
 
-// Moves 16 bytes between a register and shared memory that is aligned only for `Word`.
-template <class Word, bool kToShared>
-__device__ __forceinline__ void move_words(uint4& vector, byte* shared) {
-  Word words[sizeof(uint4) / sizeof(Word)];
-  if (kToShared) memcpy(words, &vector, sizeof vector);
-#pragma unroll
-  for (u32 i = 0; i < sizeof(uint4) / sizeof(Word); ++i) {
-    Word& place = reinterpret_cast<Word*>(shared)[i];
-    (kToShared ? place : words[i]) = kToShared ? words[i] : place;
-  }
-  if (!kToShared) memcpy(&vector, words, sizeof vector);
+// 16 bytes from any address. It reads the whole words that hold them.
+__device__ __forceinline__ uint4 load_skewed(const byte* from) {
+  const u32 skew = misalignment(from) % 4;
+  const auto* const words = reinterpret_cast<const u32*>(from - skew);
+  const u32 w[] = {words[0], words[1], words[2], words[3], skew == 0 ? 0 : words[4]};
+  const auto shifted = [&](i32 i) { return __funnelshift_r(w[i], w[i + 1], 8 * skew); };
+  return {shifted(0), shifted(1), shifted(2), shifted(3)};
 }
 
-template <class Word, bool kToShared>
-__device__ __forceinline__ void move_vectors(uint4* global, byte* shared, i32 count) {
-  constexpr i32 kInFlight = kToShared ? 4 : 1;
-  for (i32 first = lane_id(); first < count; first += kInFlight * kWarp) {
-    uint4 vectors[kInFlight];
-#pragma unroll
-    for (i32 j = 0; j < kInFlight; ++j) {
-      if (kToShared && first + j * kWarp < count) vectors[j] = global[first + j * kWarp];
-    }
-#pragma unroll
-    for (i32 j = 0; j < kInFlight; ++j) {
-      const i32 i = first + j * kWarp;
-      if (i >= count) break;
-      move_words<Word, kToShared>(vectors[j], shared + i * sizeof(uint4));
-      if (!kToShared) global[i] = vectors[j];
-    }
+// Writes 16 bytes at a time. `move(to, from)` takes each vector where both sides are aligned.
+template <class Move>
+__device__ __forceinline__ void copy_vectors(byte* to, const byte* from, i32 bytes, Move move) {
+  const bool alike = misalignment(to) == misalignment(from);
+  // Single bytes at both ends, enough that `load_skewed` stays inside the row.
+  const i32 margin = alike ? 0 : 3;
+  const i32 head = min(bytes, margin + static_cast<i32>((16 - misalignment(to + margin)) % 16));
+  const i32 end = head + max(0, bytes - head - margin) / 16 * 16;
+  if (lane_id() < head) to[lane_id()] = from[lane_id()];
+  if (end + lane_id() < bytes) to[end + lane_id()] = from[end + lane_id()];
+
+  const core::Indices offsets(head + 16 * lane_id(), end, 16 * kWarp);
+  if (alike) {
+    for (const i32 i : offsets)
+      move(reinterpret_cast<uint4*>(to + i), reinterpret_cast<const uint4*>(from + i));
+  } else {
+    for (const i32 i : offsets) *reinterpret_cast<uint4*>(to + i) = load_skewed(from + i);
   }
 }
 
-// Not inlined: a kernel has a dozen calls of it.
-template <bool kToShared>
-__device__ __noinline__ void vector_copy(byte* global, byte* shared, i32 bytes) {
+// The bytes are there after `wait_for_vector_loads`.
+__device__ __forceinline__ void vector_load(byte* shared, const byte* global, i32 bytes) {
   __builtin_assume(__isGlobal(global));
-  __builtin_assume(__isShared(shared));
-  const i32 head = min(bytes, static_cast<i32>((16 - misalignment(global)) % 16));
-  const i32 count = (bytes - head) / 16;
-  // Half of the warp takes the bytes before the first vector, and half those after the last.
-  const i32 edge = lane_id() < 16 ? lane_id() : head + count * 16 + lane_id() - 16;
-  if (edge < (lane_id() < 16 ? head : bytes))
-    (kToShared ? shared : global)[edge] = (kToShared ? global : shared)[edge];
-
-  auto* const vectors = reinterpret_cast<uint4*>(global + head);
-  const u32 skew = misalignment(shared + head);
-  if (skew == 0) return move_vectors<uint4, kToShared>(vectors, shared + head, count);
-  if (skew % 4 == 0) return move_vectors<u32, kToShared>(vectors, shared + head, count);
-  if (skew % 2 == 0) return move_vectors<u16, kToShared>(vectors, shared + head, count);
-  move_vectors<u8, kToShared>(vectors, shared + head, count);
+  copy_vectors(shared, global, bytes,
+               [](uint4* to, const uint4* from) { __pipeline_memcpy_async(to, from, 16); });
 }
 
-__device__ inline void vector_load(byte* shared, const byte* global, i32 bytes) {
-  vector_copy<true>(const_cast<byte*>(global), shared, bytes);
+__device__ inline void wait_for_vector_loads() {
+  __pipeline_commit();
+  __pipeline_wait_prior(0);
 }
 
-__device__ inline void vector_store(byte* global, byte* shared, i32 bytes) {
-  vector_copy<false>(global, shared, bytes);
+__device__ __forceinline__ void vector_store(byte* global, const byte* shared, i32 bytes) {
+  __builtin_assume(__isGlobal(global));
+  copy_vectors(global, shared, bytes, [](uint4* to, const uint4* from) { *to = *from; });
 }
 
 }  // namespace ferry::gpu

@@ -96,7 +96,7 @@ void Engine::make_state() {
   for (i32 peer = 0; peer < ranks(); ++peer) table[peer] = fabric_->addresses(peer);
   backend_->copy(addresses_, table.data(), std::span(table).size_bytes());
 
-  const std::size_t mail_bytes = round_up<std::size_t>(sizeof(core::Mailbox) * options_.lanes, 64 << 10);
+  const auto mail_bytes = round_up<std::size_t>(sizeof(core::Mailbox) * options_.lanes, 64 << 10);
   mail_ = backend_->reserve_on_host(mail_bytes);
   mail_->back(0, mail_bytes);
   mailboxes_ = {reinterpret_cast<core::Mailbox*>(mail_->base()), static_cast<std::size_t>(options_.lanes)};

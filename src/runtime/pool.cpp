@@ -18,8 +18,8 @@ std::shared_ptr<void> Pool::allocate(std::size_t bytes, const Heap::Timeline& ti
       log_(fmt::format("rows past byte {} of the pool are staged for now, as {}", offset, *obstacle));
     }
   };
-  std::shared_ptr<void> memory = shared_->allocate(bytes, timeline, share);
-  return memory ? memory : allocate_elsewhere(bytes, timeline);
+  if (std::shared_ptr<void> memory = shared_->allocate(bytes, timeline, share)) return memory;
+  return allocate_elsewhere(bytes, timeline);
 }
 
 std::shared_ptr<void> Pool::allocate_elsewhere(std::size_t bytes, const Heap::Timeline& timeline) {

@@ -72,7 +72,7 @@ std::vector<i32> Roster::sibling_devices() const {
 }
 
 std::vector<Link> Roster::links(const backend::Backend& backend) const {
-  const std::vector<Link> all = backend.links();
+  std::vector<Link> all = backend.links();
   const auto any = [&](auto wish) { return std::any_of(cards_.begin(), cards_.end(), wish); };
   if (any([](const Card& card) { return card.force_host_windows; })) return {all.back()};
   if (any([](const Card& card) { return !card.allow_slower_link; })) return {all.front()};

@@ -35,7 +35,7 @@ class Watchdog {
   void collect();
   void keep(std::exception_ptr failure);
   template <class Failure>
-  std::exception_ptr announce(const core::Report& report, i32 lane) const;
+  [[nodiscard]] std::exception_ptr announce(const core::Report& report, i32 lane) const;
 
   i32 rank_;
   std::span<core::Mailbox> mailboxes_;
