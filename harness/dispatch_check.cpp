@@ -39,16 +39,16 @@ class DispatchCheck {
  private:
   void check_counts() {
     const std::vector<int>& counts = model_.expert_counts();
-    expect_equal(machine_.download<int>(route_.expert_counts), counts, "expert_counts");
+    expect_equal(machine_.download<int>(route_.expert_counts()), counts, "expert_counts");
     std::vector<int> ends(counts.size());
     for (std::size_t e = 0; e < counts.size(); ++e)
       ends[e] = compact_ ? starts_[e + 1] : starts_[e] + counts[e];
-    expect_equal(machine_.download<int>(route_.expert_ends), ends, "expert_ends");
+    expect_equal(machine_.download<int>(route_.expert_ends()), ends, "expert_ends");
 
     std::vector<int> rank_ends(scenario_.ranks());
     for (const Model::Arrival& arrival : arrivals_) ++rank_ends[arrival.source];
     std::partial_sum(rank_ends.begin(), rank_ends.end(), rank_ends.begin());
-    expect_equal(machine_.download<int>(route_.rank_ends), rank_ends, "rank_ends");
+    expect_equal(machine_.download<int>(route_.rank_ends()), rank_ends, "rank_ends");
 
     const std::int64_t used = compact_ ? std::ssize(arrivals_) : starts_.back();
     const bool exact = scenario_.max_tokens == 0 || scenario_.sync;
@@ -59,10 +59,13 @@ class DispatchCheck {
 
   void check_origins() {
     const std::size_t width = scenario_.picks + 2;
+    auto max_tokens = static_cast<int>(scenario_.max_tokens);
+    for (int rank = 0; rank < scenario_.ranks(); ++rank)
+      max_tokens = std::max(max_tokens, scenario_.tokens(rank));
     std::vector<int> found = machine_.download<int>(route_.origins);
     std::vector<int> expected;
     for (const Model::Arrival& arrival : arrivals_) {
-      expected.push_back(arrival.token);
+      expected.push_back(arrival.source * max_tokens + arrival.token);
       expected.push_back(found.at(expected.size()));  // Ferry's own
       expected.insert(expected.end(), arrival.rows.begin(), arrival.rows.end());
     }

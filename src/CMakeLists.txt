@@ -5,6 +5,7 @@ add_library(ferry_objects OBJECT
   os/socket.cpp
   runtime/arguments.cpp
   runtime/combine.cpp
+  runtime/count.cpp
   runtime/courier.cpp
   runtime/dispatch.cpp
   runtime/engine.cpp
@@ -26,11 +27,12 @@ set_target_properties(ferry_objects PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA
 if(FERRY_HAS_CUDA)
   target_sources(ferry_objects PRIVATE
     cuda/backend.cpp
+    cuda/bare.cu
     cuda/combine.cu
+    cuda/count.cu
     cuda/dispatch.cu
     cuda/driver.cpp
     cuda/geometry.cpp
-    cuda/refusal.cu
     cuda/regions.cpp
     cuda/streams.cpp)
   # The static runtime loads the driver when it is first used, so the library also runs where there is none.

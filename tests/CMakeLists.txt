@@ -3,11 +3,13 @@ include(GoogleTest)
 # One suite for both back ends, through the public interface alone.
 add_executable(ferry-tests
   fixture.cpp
+  adapters_test.cpp
   determinism_test.cpp
   failures_test.cpp
   graphs_test.cpp
   lanes_test.cpp
   lifetime_test.cpp
+  quantizers_test.cpp
   refusals_test.cpp
   shapes_test.cpp
   traffic_test.cpp)

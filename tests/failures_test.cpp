@@ -150,7 +150,7 @@ TEST_P(GpuOnly, AProgramThatOnlyReplaysHearsOfATimeout) {
       std::future<std::string> text = heard.get_future();
       ASSERT_EQ(text.wait_for(20s), std::future_status::ready);
       EXPECT_THAT(text.get(), HasSubstr("dispatch 2 timed out: rank 1"));
-      EXPECT_EQ(r.machine->download<int>(received.route.rank_ends), std::vector(2, 0));
+      EXPECT_EQ(r.machine->download<int>(received.route.rank_ends()), std::vector(2, 0));
       expect_device_to_work(r);
     }
     r.barrier();

@@ -112,7 +112,7 @@ TEST_P(Suite, ASmallReplayClearsTheTailOfALargeOne) {
       std::vector<std::shared_ptr<void>> arrays(16);
       for (std::shared_ptr<void>& array : arrays) array = r.machine->allocate(kBytes);
       std::size_t next = 0;
-      const Allocator allocator = [&](std::size_t bytes, bool) {
+      const Allocator allocator = [&](std::size_t bytes, Part, const Route&) {
         return bytes <= kBytes ? arrays.at(next++) : nullptr;
       };
       Step large(r, group, bounded({64, 64}, 64, layout, 1), true, allocator);

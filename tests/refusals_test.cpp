@@ -161,13 +161,15 @@ TEST_P(Suite, BadDispatchArguments) {
     expect(
         [&](Arguments& a) {
           a.launch.delivery = Delivery::direct;
-          a.outputs.allocator = [&](std::size_t bytes, bool) { return r.machine->allocate(bytes); };
+          a.outputs.allocator = [&](std::size_t bytes, Part, const Route&) {
+            return r.machine->allocate(bytes);
+          };
         },
         "rows that are not in the pool");
     expect(
         [&](Arguments& a) {
-          a.outputs.allocator = [&](std::size_t bytes, bool rows) {
-            return rows ? nullptr : r.machine->allocate(bytes);
+          a.outputs.allocator = [&](std::size_t bytes, Part part, const Route&) {
+            return part == Part::rows ? nullptr : r.machine->allocate(bytes);
           };
         },
         "a null pointer for the allocator's memory");
@@ -253,9 +255,9 @@ TEST_P(Suite, ARefusedCallLeavesNothingThatLooksLikeRows) {
     r.failure_of<Refused>(group, kCulprit, [&] { sent.pending.receive(); });
     const Route& route = sent.received.route;
     EXPECT_EQ(r.machine->download<std::int64_t>(sent.received.experts), Ids(std::size_t{16} * 2, -1));
-    EXPECT_EQ(r.machine->download<int>(route.expert_counts), std::vector(4, 0));
-    EXPECT_EQ(r.machine->download<int>(route.expert_ends), std::vector(4, 0));
-    EXPECT_EQ(r.machine->download<int>(route.rank_ends), std::vector(2, 0));
+    EXPECT_EQ(r.machine->download<int>(route.expert_counts()), std::vector(4, 0));
+    EXPECT_EQ(r.machine->download<int>(route.expert_ends()), std::vector(4, 0));
+    EXPECT_EQ(r.machine->download<int>(route.rank_ends()), std::vector(2, 0));
 
     const Sum& sum = trial.sum();
     r.machine->fill(sum.out.data, std::byte{}, sum.out.rows * scenario.sum_bytes());

@@ -270,7 +270,9 @@ void check_random_scenario(Rank& r, Group& group, std::int64_t seed) {
   Trial trial(scenario, group, *r.machine);
   // Arrays of their own, so that the sanitizers see a write past the end.
   if (dice.below(3) == 0)
-    trial.outputs().allocator = [&](std::size_t bytes, bool) { return r.machine->allocate(bytes); };
+    trial.outputs().allocator = [&](std::size_t bytes, Part, const Route&) {
+      return r.machine->allocate(bytes);
+    };
   Launch launch = r.launch(dice.among({Delivery::automatic, Delivery::automatic, Delivery::staged}));
   launch.sms = dice.below(r.on_gpu() ? 12 : 4);
   try {

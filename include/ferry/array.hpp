@@ -33,6 +33,7 @@ struct ConstView {
   std::int64_t columns = 1;
   std::int64_t row_stride = columns;
   std::int64_t column_stride = 1;
+  const char* name = nullptr;  ///< What errors call it. Default: the name of the field that it is passed in.
 };
 
 /// An array that Ferry writes.
@@ -43,8 +44,9 @@ struct View {
   std::int64_t columns = 1;
   std::int64_t row_stride = columns;
   std::int64_t column_stride = 1;
+  const char* name = nullptr;
 
-  operator ConstView() const { return {data, type, rows, columns, row_stride, column_stride}; }
+  operator ConstView() const { return {data, type, rows, columns, row_stride, column_stride, name}; }
 };
 
 /// A view that shares ownership of its memory, which outlasts later calls and the group itself.

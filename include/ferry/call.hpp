@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 
+#include "ferry/array.hpp"
 #include "ferry/export.hpp"
 
 namespace ferry {
@@ -27,6 +28,11 @@ struct Launch {
   /// Default: the lowest with no receive pending.
   std::optional<int> lane = std::nullopt;
   Delivery delivery = Delivery::automatic;
+  /// Another stream. Each kernel of the call, a receive aside, first waits for what that one has been given.
+  /// The outputs are then made for that stream: keep them until it has waited for the call.
+  std::optional<Stream> after = std::nullopt;
+  /// [R] int64 counters. The call adds the nanoseconds that it waited for each rank to make it.
+  std::optional<View> waits = std::nullopt;
 };
 
 namespace runtime {
@@ -47,6 +53,8 @@ class FERRY_API Pending {
 
   /// Fills the call's outputs, on the stream of the send unless another is given. Later calls do nothing.
   void receive(std::optional<Stream> stream = std::nullopt);
+  /// Whether this rank turned the send down, so that `receive` will throw the reason without waiting.
+  [[nodiscard]] bool refused() const;
 
  private:
   std::unique_ptr<runtime::Receive> receive_;

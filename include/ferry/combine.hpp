@@ -28,6 +28,9 @@ struct Sum {
   std::optional<View> pick_values = std::nullopt;       ///< [T, K] float32, 0 for a pick of -1
   /// Sends every row back in place of one partial sum a rank, so the bits do not depend on the placement.
   bool round_once = false;
+  /// Compact layout: each of `pick_values` is the sum over the token's ranks, not the value of the pick's
+  /// own.
+  bool add_pick_values = false;
 };
 
 }  // namespace ferry

@@ -29,11 +29,21 @@ enum class ScaleOrder : std::uint8_t { row_major, column_major };
 struct PlacementTable;
 using Placement = std::shared_ptr<const PlacementTable>;
 
+/// Casts BF16, FP16 or FP32 rows to FP8 E4M3 on their way out, with a scale for each 128 elements. A scale is
+/// their largest magnitude, or 1e-4 if that is more, over 448.
+enum class Quantizer : std::uint8_t {
+  none,
+  fp8,               ///< float32 scales
+  fp8_power_of_two,  ///< float32 scales, rounded up to a power of two
+  fp8_ue8m0,         ///< the exponents of those, four to an int32
+};
+
 /// What travels. Every rank passes the same columns and the same optional arrays, even with no tokens.
 struct Tokens {
   ConstView rows;                                   ///< [T, H] of any type, contiguous within a row
   std::optional<ConstView> scales = std::nullopt;   ///< [T, S] of any type and strides
   std::optional<ConstView> weights = std::nullopt;  ///< [T, K] float32
+  Quantizer quantizer = Quantizer::none;            ///< makes the scales, so pass none
 };
 
 /// Where the tokens go, and how they are laid out there.
@@ -53,19 +63,6 @@ struct Routing {
   bool sync = false;
 };
 
-/// Supplies the memory of outputs, aligned to 16 bytes. Only `rows` gain from lying in the pool.
-using Allocator = std::function<std::shared_ptr<void>(std::size_t bytes, bool rows)>;
-
-struct Outputs {
-  /// Zeroes the rows and scales between each expert's last row and the next multiple of the alignment.
-  bool zero_padding = false;
-  ScaleOrder scale_order = ScaleOrder::row_major;
-  /// [L] int32 counters. The call adds the picks that each local expert received.
-  std::optional<View> expert_load = std::nullopt;
-  /// Default: the group's pool, and ordinary memory once that is full.
-  Allocator allocator = nullptr;
-};
-
 /// What a dispatch learned. It drives `combine` and `redispatch`, on any group of the same ranks.
 struct Route {
   int rank = 0;
@@ -79,19 +76,52 @@ struct Route {
   int alignment = 1;
   int sms = 0;
   std::int64_t tokens = 0;      ///< sent by this rank
-  std::int64_t max_tokens = 0;  ///< no rank sent more
+  std::int64_t max_tokens = 0;  ///< the routing's, or else the most that any rank sent
   std::int64_t rows = 0;        ///< of the dispatch's output, unused ones included
   std::int64_t slab_rows = 0;
 
-  Array rank_ends;      ///< [R] int32: inclusive sum of the tokens received from each rank
-  Array expert_counts;  ///< [L] int32: the picks of each local expert
-  /// [L] int32. Compact: inclusive sum of the aligned counts. Otherwise: where each expert's rows end.
-  Array expert_ends;
-  /// [tokens received, K + 2] int32. Column 0 is the token's index on its source, and column 1 is Ferry's
-  /// own. Then comes each pick's row here, or -1 where another rank holds the expert.
+  /// [table_words()] int32: counts, and where each of this rank's picks went.
+  Array table;
+  /// [tokens received, K + 2] int32. Column 0 is `source rank * max_tokens + token`, and column 1 is Ferry's
+  /// own. Then comes each pick's row here, or -1 where another rank holds the expert. A combine reads those
+  /// rows when it runs, so a caller that moves the rows of an expanded layout may rewrite them.
   Array origins;
-  Array plan;    ///< opaque: where each of this rank's picks went
-  Array ledger;  ///< opaque: counts by rank and expert
+
+  /// These three lie at the start of `table`, each at a multiple of 16 bytes.
+  /// [R] int32: inclusive sum of the tokens received from each rank.
+  [[nodiscard]] FERRY_API View rank_ends() const;
+  /// [L] int32: the picks of each local expert.
+  [[nodiscard]] FERRY_API View expert_counts() const;
+  /// [L] int32. Compact: inclusive sum of the aligned counts. Otherwise: where each expert's rows end.
+  [[nodiscard]] FERRY_API View expert_ends() const;
+  [[nodiscard]] FERRY_API std::int64_t table_words() const;
+};
+
+/// The arrays that a dispatch makes. Only `rows` gain from lying in the pool.
+enum class Part : std::uint8_t { table, origins, rows, scales, experts, weights };
+
+/// Supplies the memory of each array, empty ones too, aligned to 16 bytes. `route` has the sizes that it
+/// needs.
+using Allocator = std::function<std::shared_ptr<void>(std::size_t bytes, Part part, const Route& route)>;
+
+struct Outputs {
+  /// Zeroes the rows and scales between each expert's last row and the next multiple of the alignment.
+  bool zero_padding = false;
+  ScaleOrder scale_order = ScaleOrder::row_major;
+  bool experts = true;  ///< False: leaves `Received::experts` empty.
+  /// [L] int32 counters. The call adds the picks that each local expert received.
+  std::optional<View> expert_load = std::nullopt;
+  /// [R, R] int32. Column r is set to the `rank_ends` of rank r.
+  std::optional<View> all_rank_ends = std::nullopt;
+  /// Default: the group's pool, and ordinary memory once that is full.
+  Allocator allocator = nullptr;
+};
+
+/// What `Group::count` fills in.
+struct PickCounts {
+  View tokens_of_ranks;   ///< [R] int32
+  View picks_of_experts;  ///< [E] int32
+  View mask;              ///< [T, R] byte: 1 where the token goes to the rank
 };
 
 struct Received {
@@ -104,7 +134,7 @@ struct Received {
   Array experts;
   Array weights;  ///< Compact: [route.rows, K], 0 where the id is -1. Otherwise [route.rows].
   Route route;
-  /// `route.expert_counts` on the host, if the call waited for the counts.
+  /// `route.expert_counts()` on the host, if the call waited for the counts.
   std::vector<std::int32_t> host_expert_counts;
 };
 

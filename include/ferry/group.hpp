@@ -55,6 +55,8 @@ struct GroupOptions {
   std::function<void(std::string_view)> log = nullptr;
   /// Hears of each refusal and timeout at once, perhaps on another thread. It must not call the group.
   std::function<void(const Error&)> on_failure = nullptr;
+  /// Asked about every 20 ms, on a thread that is waiting in a call. True: every deadline passes now.
+  std::function<bool()> interrupted = nullptr;
 };
 
 /// Bytes between this rank and one other since the group was built, counted as they move.
@@ -106,6 +108,15 @@ class FERRY_API Group {
   [[nodiscard]] Pending send_combine(const ExpertRows& rows, const Route& route, const Sum& sum,
                                      const Launch& launch = {});
 
+  /// Holds the stream, or a CPU's caller, until every rank has got here.
+  void barrier(const Launch& launch = {});
+  /// Takes the turn of a call that this rank cannot make. Its peers refuse theirs, and it throws
+  /// `InvalidArgument`. `reason` follows "rank N", as in "passed a list for x".
+  [[noreturn]] void refuse(std::string_view reason, const Launch& launch = {});
+
+  /// Counts where this rank's tokens would go, with no word to any peer. An id out of range counts as none.
+  void count(const Routing& routing, const PickCounts& counts, Stream stream = nullptr);
+
   /// A dense array from the pool, or from ordinary memory if that is full. Peers can read an expert's output
   /// in place only from the pool.
   [[nodiscard]] Array allocate(Type type, std::int64_t rows, std::int64_t columns, Stream stream = nullptr);
@@ -126,6 +137,8 @@ class FERRY_API Group {
   [[nodiscard]] int ranks() const;
   [[nodiscard]] Link link() const;
   [[nodiscard]] int default_sms() const;
+  /// The most that `Launch::sms` may be.
+  [[nodiscard]] int max_sms() const;
   [[nodiscard]] MemoryUse memory() const;
   /// By peer, over the calls that have ended. This rank's own entry is zero: nothing crosses a link.
   [[nodiscard]] std::vector<Traffic> traffic() const;

@@ -3,6 +3,8 @@
 
 #include <array>
 #include <atomic>
+#include <chrono>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -40,9 +42,10 @@ struct Timeline {
 struct Target {
   Stream stream;
   i32 sms;
+  std::optional<Stream> after = std::nullopt;
 };
 
-using AnyCall = std::variant<const core::DispatchCall*, const core::CombineCall*, const core::RefusalCall*>;
+using AnyCall = std::variant<const core::DispatchCall*, const core::CombineCall*, const core::BareCall*>;
 
 class Backend {
  public:
@@ -74,10 +77,35 @@ class Backend {
 
   // Runs after every earlier launch of the call's lane. One thread at a time launches in a lane.
   virtual void launch(AnyCall call, Target target) = 0;
+  virtual void count(const core::CountCall& call, Stream stream) = 0;
   virtual void wait(Stream stream) = 0;
   // Until every launch so far has ended, those of graphs aside.
   virtual void wait_for_calls() = 0;
   virtual void wait_for_device() = 0;
+
+  // A thread that waits in any of these calls `poll` about every 20 ms.
+  void set_poll(std::function<void()> poll) { poll_ = std::move(poll); }
+
+ protected:
+  // One thread's wait.
+  class Vigil {
+   public:
+    explicit Vigil(const Backend& backend) : backend_(backend) {}
+
+    void tick() {
+      const auto now = std::chrono::steady_clock::now();
+      if (!backend_.poll_ || now - polled_ < std::chrono::milliseconds(20)) return;
+      polled_ = now;
+      backend_.poll_();
+    }
+
+   private:
+    const Backend& backend_;
+    std::chrono::steady_clock::time_point polled_ = std::chrono::steady_clock::now();
+  };
+
+ private:
+  std::function<void()> poll_;
 };
 
 std::unique_ptr<Backend> make_cpu_backend(const GroupOptions& options);

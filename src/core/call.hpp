@@ -58,6 +58,7 @@ struct Call {
   Pick* plan = nullptr;
   Ledger ledger;
   Output origins;
+  Output waits;
 };
 
 // Received scales: row-major, or column-major within each run of `slab_rows` rows.
@@ -83,6 +84,8 @@ struct DispatchCall : Call {
   i32* expert_counts = nullptr;
   i32* expert_ends = nullptr;
   i32* expert_load = nullptr;
+  Output all_rank_ends;
+  i32 max_tokens = 0;  // the route's
 
   i32 out_row_count = 0;
   bool zero_padding = false;
@@ -97,6 +100,7 @@ struct DispatchCall : Call {
 
 struct CombineCall : Call {
   Input rows;
+  i32 row_count = 0;
   Input row_weights;
   Input values;
 
@@ -104,15 +108,28 @@ struct CombineCall : Call {
   Input biases[2];
   Output out;
   Output out_values;
+  bool add_values = false;
   bool pullable = false;  // each row is already the message that its token needs
 };
 
-// A call that the host turned down. With `steps.open` it replaces the header, and otherwise the offer.
-struct RefusalCall {
+// A call with no rows: a barrier, or one that the host turned down. With `steps.open` a refusal replaces the
+// header, and otherwise the offer.
+struct BareCall {
   Lane lane;
   Steps steps;
-  Operation operation = Operation::dispatch;
+  Operation operation = Operation::barrier;
+  bool refused = false;
   Reason reason{};
+};
+
+// Counts a rank's picks, outside any lane.
+struct CountCall {
+  PickReader reader;
+  i32 tokens = 0;
+  i32 ranks = 0;
+  Output tokens_of_ranks;
+  Output picks_of_experts;
+  Output mask;
 };
 
 }  // namespace ferry::core

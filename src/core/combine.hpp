@@ -61,7 +61,8 @@ FERRY_HD Outcome run_steps(Crew& crew, const CombineCall& call, const Frame& fra
   }
   if (!call.steps.exchange) return Outcome::ok;
 
-  if (const Outcome outcome = compare_headers(crew, frame); outcome != Outcome::ok) return outcome;
+  if (const Outcome outcome = compare_headers(crew, frame, call.waits); outcome != Outcome::ok)
+    return outcome;
   take_offers(crew, call, frame);
   work(crew, call, frame, closing_duty(call));
   return Outcome::ok;

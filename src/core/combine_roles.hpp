@@ -1,6 +1,8 @@
 // The two roles that move a combine's rows.
 #pragma once
 
+#include <limits>
+
 #include "core/queues.hpp"
 
 namespace ferry::core {
@@ -24,6 +26,8 @@ class Reply {
   }
 
  private:
+  static constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+
   FERRY_HD bool serve(i32 rank, Item item) {
     const Shape& shape = call_.header.shape;
     const Peer& peer = frame_.peers[rank];
@@ -63,8 +67,11 @@ class Reply {
         [&](i32 k) { return compact ? token : call_.origins.at<i32>(token, kFirstRow + k); },
         [](i32 row) { return row >= 0; },
         [&](i32, i32 row, i32 place) {
-          agent_.desk().terms[place] = {call_.rows.address(row) + first_byte,
-                                        call_.row_weights ? call_.row_weights.at<float>(row) : 1};
+          // The caller may have rewritten the origins. A row that it did not pass counts as NaN.
+          const bool passed = row < call_.row_count;
+          Term term{call_.rows.address(passed ? row : 0) + first_byte, passed ? 1 : kNan};
+          if (passed && call_.row_weights) term.weight = call_.row_weights.at<float>(row);
+          agent_.desk().terms[place] = term;
         });
   }
 
@@ -86,7 +93,7 @@ class Reply {
         note[k] = call_.values.at<float>(token, k);
       } else {
         const i32 row = call_.origins.at<i32>(token, kFirstRow + k);
-        note[k] = row >= 0 ? call_.values.at<float>(row) : 0;
+        note[k] = row >= 0 && row < call_.row_count ? call_.values.at<float>(row) : 0;
       }
     }
   }
@@ -94,7 +101,7 @@ class Reply {
   FERRY_HD void load(i32 first, i32 count, i32 bytes) {
     const Term* const terms = agent_.desk().terms + first;
     auto& mover = agent_.mover();
-    if (count == 1 && !call_.row_weights) {
+    if (count == 1 && terms->weight == 1) {
       mover.fetch(terms->row, bytes, Reuse::none);
       mover.await();
     } else {
@@ -186,9 +193,14 @@ class Gather {
 
   FERRY_HD void read_notes(i32 token) {
     for (const i32 k : by_lane(agent_, call_.header.shape.picks)) {
-      const Pick pick = plan_of(token)[k];
-      call_.out_values.at<float>(token, k) =
-          pick.valid() ? reinterpret_cast<float*>(leg_of(pick, 0).note)[k] : 0;
+      const auto value_in = [&](const Leg& leg) { return reinterpret_cast<const float*>(leg.note)[k]; };
+      float value = 0;
+      if (call_.add_values) {
+        for (const i32 i : below(legs_.size())) value += value_in(legs_.data()[i]);
+      } else if (const Pick pick = plan_of(token)[k]; pick.valid()) {
+        value = value_in(leg_of(pick, 0));
+      }
+      call_.out_values.at<float>(token, k) = value;
     }
   }
 

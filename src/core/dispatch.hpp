@@ -73,7 +73,8 @@ FERRY_HD Outcome open(Crew& crew, const DispatchCall& call, const Frame& frame) 
 
 template <class Crew>
 FERRY_HD Outcome agree(Crew& crew, const DispatchCall& call, const Frame& frame) {
-  if (const Outcome outcome = compare_headers(crew, frame); outcome != Outcome::ok) return outcome;
+  if (const Outcome outcome = compare_headers(crew, frame, call.waits); outcome != Outcome::ok)
+    return outcome;
   add_up_counts(crew, call, frame);
   return refuse_overflow(crew, call, frame) ? Outcome::refused : Outcome::ok;
 }

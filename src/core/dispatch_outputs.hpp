@@ -73,6 +73,11 @@ FERRY_HD void record_route(Crew& crew, const DispatchCall& call, const Frame& fr
     call.expert_ends[expert] = compact ? first_row(call, frame, lane.rank, first_seat + expert + 1)
                                        : first_row(call, frame, lane.rank, first_seat + expert) + total;
   }
+  for (const i32 pair : by_thread(crew, call.all_rank_ends ? lane.ranks * lane.ranks : 0)) {
+    const i32 source = pair / lane.ranks;
+    const i32 receiver = pair - source * lane.ranks;
+    call.all_rank_ends.at<i32>(source, receiver) = tokens_below(frame, receiver, source + 1);
+  }
   if (!call.fresh()) return;
   for (const i32 rank : by_thread(crew, lane.ranks)) {
     const Ledger::Entry& entry = frame.peers[rank].ledger;

@@ -26,9 +26,7 @@ class Scatter {
     auto& mover = agent_.mover();
     if (!loaded_) {
       mover.recycle();
-      mover.fetch(call_.rows.address(item.token) + bytes.first, bytes.size, Reuse::none);
-      write_note_and_legs(item, bytes.first);
-      mover.await();
+      load(item, bytes);
       loaded_ = true;
     }
     if (!legs_.open()) return false;
@@ -42,6 +40,20 @@ class Scatter {
   }
 
  private:
+  FERRY_HD void load(Item item, Format::Span bytes) {
+    const Shape& shape = call_.header.shape;
+    auto& mover = agent_.mover();
+    const bool casts = shape.quantizer != Quantizer::none;
+    const i32 size = casts ? size_of(shape.type) : 1;
+    const byte* const row = call_.rows.address(item.token) + i64{bytes.first} * size;
+    mover.fetch(row, bytes.size * size, Reuse::none);
+    write_note_and_legs(item, bytes.first);
+    mover.await();
+    if (casts)
+      mover.cast(
+          {bytes.size, shape.type, shape.quantizer, Note<byte>{mover.note(), shape.picks}.scales<byte>()});
+  }
+
   // Every destination gets the same note, and picks out what concerns it.
   FERRY_HD void write_note_and_legs(Item item, i32 first_byte) {
     const Shape& shape = call_.header.shape;
@@ -50,7 +62,7 @@ class Scatter {
 
     const Format::Span scales = call_.format.scales_of(item.piece);
     with_word(shape.scale_size, [&]<class Word>(Word) {
-      for (const i32 i : by_lane(agent_, scales.size)) {
+      for (const i32 i : by_lane(agent_, call_.scales ? scales.size : 0)) {
         note.scales<Word>()[i] = call_.scales.at<Word>(item.token, scales.first + i);
       }
     });
@@ -162,7 +174,7 @@ class Unpack {
           if (!origins) return;
           call_.origins.at<i32>(token, kFirstRow + k) = row;
           if (place > 0) return;
-          call_.origins.at<i32>(token, kSourceToken) = note.head().token;
+          call_.origins.at<i32>(token, kSourceToken) = source * call_.max_tokens + note.head().token;
           call_.origins.at<i32>(token, kFirstInRank) = pick.in_rank;
         });
     agent_.sync();

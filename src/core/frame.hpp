@@ -17,6 +17,7 @@
 //   recycle()                 waits until earlier stores have read the piece and the note
 //   fetch(row, n, reuse), fetch_note(note, n), then await()   take in a piece and a note
 //   sum(terms, count, n, type)   takes in the weighted sum of several pieces
+//   cast(cast)                quantizes the piece that was taken in, and writes its scales
 //   note()                    the note to fill in; fetched_note() is the one that was taken in
 //   store(legs, count, n, note_bytes)   writes the piece and the note to each leg that has a place for them
 //   store(row, n)             writes the piece to one place
@@ -64,7 +65,10 @@ inline i32 table_bytes(const DispatchCall& call) {
   return Tables::bytes(call.lane.ranks, call.header.shape.experts, call.local_experts);
 }
 inline i32 table_bytes(const CombineCall& call) { return Tables::bytes(call.lane.ranks, 0, 0); }
-inline i32 table_bytes(const RefusalCall& call) { return Tables::bytes(call.lane.ranks, 0, 0); }
+inline i32 table_bytes(const BareCall& call) { return Tables::bytes(call.lane.ranks, 0, 0); }
+inline i32 table_bytes(const CountCall& call) {
+  return (call.ranks + call.reader.experts) * i32{sizeof(i32)};
+}
 
 struct Frame : Tables {
   const Lane& lane;

@@ -129,8 +129,25 @@ FERRY_HD void describe_mismatch(const Frame& frame, Report& report) {
   report.witness_shape = frame.header(witness).shape;
 }
 
+// One crew adds to `waits` how long each rank's header takes to come.
 template <class Crew>
-FERRY_HD Outcome compare_headers(Crew& crew, const Frame& frame) {
+FERRY_HD void time_headers(Crew& crew, const Frame& frame, Output waits) {
+  using Idler = typename Crew::Idler;
+  for (const i32 rank : by_thread(crew, frame.lane.ranks)) {
+    const u64 start = Idler::now_ns();
+    u64 last_poll = start;
+    await<Idler>(frame, {Awaited::header, rank}, [&] {
+      // Taken here, since the lanes of a warp leave the loop together.
+      last_poll = Idler::now_ns();
+      return load_relaxed(frame.milestone(Milestone::headed, rank)) >= frame.sequence;
+    });
+    add_relaxed(waits.at<u64>(rank), last_poll - start);
+  }
+}
+
+template <class Crew>
+FERRY_HD Outcome compare_headers(Crew& crew, const Frame& frame, Output waits = {}) {
+  if (waits && crew.block() == 0) time_headers(crew, frame, waits);
   if (!await_ranks(crew, frame, Milestone::headed, frame.sequence, Awaited::header) ||
       forsaken(crew, frame, [](i32) { return true; })) {
     return Outcome::halted;
@@ -166,23 +183,6 @@ template <class Crew>
 FERRY_HD void finish(Crew& crew, const Frame& frame) {
   announce(crew, frame, Milestone::finished, [](byte*) {});
   if (crew.thread() == 0) frame.lane.state->sequence = frame.sequence;
-}
-
-// Takes a turn in the lane only to say why this rank cannot. One crew runs it, and waits for no header.
-template <class Crew>
-FERRY_HD void run(Crew& crew, const RefusalCall& call) {
-  const Lane& lane = call.lane;
-  const Frame frame = enter(crew, lane, call.operation, 0);
-  if (halted(crew, lane) || !await_previous_call(crew, frame)) return;
-  for (const i32 rank : by_thread(crew, lane.ranks)) {
-    call.reason.copy_to(lane.layout.reason(frame.peers[rank].window, lane.rank));
-  }
-  if (call.steps.open) {
-    publish(crew, frame, {.shape = {.operation = call.operation}, .status = Status::bad_argument}, {});
-  } else {
-    publish_offer(crew, frame, {.withdrawn = true});
-  }
-  finish(crew, frame);
 }
 
 }  // namespace ferry::core

@@ -6,7 +6,7 @@
 
 namespace ferry::core {
 
-enum class Operation : u8 { dispatch, redispatch, combine };
+enum class Operation : u8 { dispatch, redispatch, combine, barrier, unknown };
 
 // Everything on which the ranks must agree.
 struct alignas(16) Shape {
@@ -14,8 +14,9 @@ struct alignas(16) Shape {
   Layout layout = Layout::compact;
   Type type = Type::byte;
   u8 scale_size = 0;
-  bool weights = false;   // a float a pick travels with the rows
-  bool each_row = false;  // combine: rows travel one by one, not summed
+  bool weights = false;                   // a float a pick travels with the rows
+  bool each_row = false;                  // combine: rows travel one by one, not summed
+  Quantizer quantizer = Quantizer::none;  // `type` is then that of the rows before it
   i32 columns = 0;
   i32 row_bytes = 0;
   i32 scales = 0;

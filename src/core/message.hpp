@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "core/quantize.hpp"
 #include "core/window.hpp"
 
 namespace ferry::core {
@@ -46,12 +47,16 @@ class Format {
     const i64 slot_limit = window.ring_bytes() / min_slots;
     const i64 payload = row_bytes_ + i64{scales_} * shape.scale_size;
     constexpr i64 kLine = WindowLayout::kLine;
+    // A piece that is cast on its way out has to fit in the sender's buffer first, and brings its own scales.
+    const bool casts = shape.quantizer != Quantizer::none;
+    const i64 max_payload = casts ? kMaxPayload / size_of(shape.type) : kMaxPayload;
+    const i64 unit = casts ? elements_a_scale_word(shape.quantizer) : kLine;
 
     i64 row_part = 0;
     i64 slot = 0;
-    for (pieces_ = static_cast<i32>(ceil_div(payload, std::min<i64>(kMaxPayload, slot_limit)));; ++pieces_) {
-      row_part = round_up<i64>(ceil_div<i64>(row_bytes_, pieces_), kLine);
-      piece_scales_ = ceil_div(scales_, pieces_);
+    for (pieces_ = static_cast<i32>(ceil_div(payload, std::min(max_payload, slot_limit)));; ++pieces_) {
+      row_part = round_up<i64>(ceil_div<i64>(row_bytes_, pieces_), unit);
+      piece_scales_ = casts ? static_cast<i32>(row_part / unit) : ceil_div(scales_, pieces_);
       note_bytes_ = static_cast<i32>(round_up<i64>(fixed + i64{piece_scales_} * shape.scale_size, 16));
       slot = std::max(row_part + round_up<i64>(note_bytes_, kLine), WindowLayout::kMinSlotBytes);
       if (slot <= slot_limit) break;

@@ -7,7 +7,7 @@
 
 namespace ferry::core {
 
-// One entry of `Route::plan`. The three ordinals are prefix sums over this rank's picks, in their order.
+// One entry of a route's plan. The three ordinals are prefix sums over this rank's picks, in their order.
 struct alignas(16) Pick {
   i16 seat = -1;  // -1: no expert
   u16 rank : 15 = 0;
@@ -46,7 +46,7 @@ struct Counts {
   }
 };
 
-// `Route::ledger`.
+// A route's counts.
 struct Ledger {
   struct Entry {
     i32 tokens_from;
@@ -67,6 +67,18 @@ struct Ledger {
   // Names the dispatch that made the route, alike on every rank. 0: that dispatch failed.
   [[nodiscard]] FERRY_HD i32& stamp() const { return words[i64{kEntryWords} * ranks]; }
   [[nodiscard]] FERRY_HD Counts sent() const { return {&stamp() + 1, ranks}; }
+};
+
+// Where the parts of `Route::table` start, in words. The rank ends come first, and the plan last.
+struct TableLayout {
+  TableLayout(i32 ranks, i32 experts, i32 local_experts, i64 picks)
+      : expert_counts(round_up(ranks, 4)),
+        expert_ends(expert_counts + round_up(local_experts, 4)),
+        ledger(expert_ends + round_up(local_experts, 4)),
+        plan(ledger + round_up(Ledger::size(ranks, experts), 4)),
+        words(plan + picks * i64{sizeof(Pick) / sizeof(i32)}) {}
+
+  i64 expert_counts, expert_ends, ledger, plan, words;
 };
 
 // The caller's expert ids, or its mask of ranks: there, column r picks the one expert of rank r.

@@ -4,7 +4,9 @@
 #include <algorithm>
 
 #include "backend/host_region.hpp"
+#include "core/bare.hpp"
 #include "core/combine.hpp"
+#include "core/count.hpp"
 #include "cpu/crew.hpp"
 #include "cpu/workers.hpp"
 #include "os/identity.hpp"
@@ -47,6 +49,10 @@ class CpuBackend final : public backend::Backend {
   void launch(backend::AnyCall call, backend::Target target) override {
     std::visit([&](const auto* which) { run(*which, target.sms); }, call);
   }
+  void count(const core::CountCall& call, Stream /*stream*/) override {
+    Crew crew(0, 1, core::table_bytes(call));
+    core::run(crew, call);
+  }
   void wait(Stream /*stream*/) override {}
   void wait_for_calls() override {}
   void wait_for_device() override {}
@@ -54,10 +60,13 @@ class CpuBackend final : public backend::Backend {
  private:
   template <class Call>
   void run(const Call& call, i32 threads) {
-    workers_.at(call.lane.index).run(threads, [&](i32 thread) {
+    Vigil vigil(*this);
+    const Idler::AfterNaps after_naps([&] { vigil.tick(); });
+    const auto job = [&](i32 thread) {
       Crew crew(thread, threads, core::table_bytes(call));
       core::run(crew, call);
-    });
+    };
+    workers_.at(call.lane.index).run(threads, job, Idler::AfterNaps::run);
   }
 
   std::array<Workers, core::kMaxLanes> workers_;

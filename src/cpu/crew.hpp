@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/dispatch.hpp"
+#include "cpu/cast.hpp"
 #include "cpu/idler.hpp"
 #include "cpu/sum.hpp"
 
@@ -14,7 +15,8 @@ namespace ferry::cpu {
 // A CPU needs no buffer between two places in memory: it notes the source, and moves the bytes at the store.
 class Mover {
  public:
-  explicit Mover(byte* note) : note_(note) {}
+  // Only a piece that is cast needs the `buffer`.
+  Mover(byte* note, byte* buffer) : note_(note), buffer_(buffer) {}
 
   static void recycle() {}
   static void await() {}
@@ -26,6 +28,11 @@ class Mover {
     row_ = nullptr;
     terms_ = {terms, static_cast<std::size_t>(count)};
     type_ = type;
+  }
+
+  void cast(const core::Cast& cast) {
+    cast_piece(cast, row_, buffer_);
+    row_ = buffer_;
   }
 
   [[nodiscard]] byte* note() const { return note_; }
@@ -50,6 +57,7 @@ class Mover {
 
  private:
   byte* note_;
+  byte* buffer_;
   const byte* fetched_note_ = nullptr;
   const byte* row_ = nullptr;
   std::span<const core::Term> terms_;
@@ -77,8 +85,9 @@ class Agent {
   Agent(const core::Call& call, i32 streams)
       : desk_memory_(core::Desk::bytes(call.header.shape.picks, streams)),
         note_memory_(call.format.note_bytes()),
+        buffer_(call.header.shape.quantizer == Quantizer::none ? 0 : call.format.piece_bytes()),
         desk_(desk_memory_.data(), call.header.shape.picks, streams),
-        mover_(note_memory_.data()) {}
+        mover_(note_memory_.data(), buffer_.data()) {}
 
   static i32 lane() { return 0; }
   static void sync() {}
@@ -89,6 +98,7 @@ class Agent {
  private:
   Scratch desk_memory_;
   Scratch note_memory_;
+  Scratch buffer_;
   core::Desk desk_;
   Mover mover_;
 };

@@ -8,6 +8,8 @@
 #include <chrono>
 #include <climits>
 #include <ctime>
+#include <functional>
+#include <utility>
 
 #include "core/window.hpp"
 
@@ -17,6 +19,29 @@ namespace ferry::cpu {
 // writes its flag and then looks at the bit. With a full fence inside each, one sees the other.
 class Idler {
  public:
+  // While it lives, the thread that made it does `work` whenever it has slept.
+  class AfterNaps {
+   public:
+    explicit AfterNaps(std::function<void()> work)
+        : work_(std::move(work)), outer_(std::exchange(current(), this)) {}
+    AfterNaps(const AfterNaps&) = delete;
+    AfterNaps& operator=(const AfterNaps&) = delete;
+    ~AfterNaps() { current() = outer_; }
+
+    static void run() {
+      if (current() != nullptr) current()->work_();
+    }
+
+   private:
+    static const AfterNaps*& current() {
+      thread_local const AfterNaps* innermost = nullptr;
+      return innermost;
+    }
+
+    std::function<void()> work_;
+    const AfterNaps* outer_;
+  };
+
   explicit Idler(byte* window) : bell_(core::WindowLayout::bell(window)) {}
 
   void reset() {
@@ -36,6 +61,7 @@ class Idler {
       const timespec nap{0, 20'000'000};
       ::syscall(SYS_futex, &bell_, FUTEX_WAIT, armed_, &nap);
       armed_ = 0;
+      AfterNaps::run();
     }
   }
 

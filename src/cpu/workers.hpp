@@ -26,7 +26,8 @@ class Workers {
   }
 
   // Runs `job(0)` on the caller's thread and `job(1)` to `job(count - 1)` on others, and waits for all.
-  void run(i32 count, const std::function<void(i32)>& job) {
+  // Meanwhile it calls `idle` every 20 ms.
+  void run(i32 count, const std::function<void(i32)>& job, void (*idle)()) {
     if (count == 1) return job(0);
     std::unique_lock lock(mutex_);
     while (std::ssize(threads_) < count - 1) {
@@ -40,7 +41,11 @@ class Workers {
     started_.notify_all();
     job(0);
     lock.lock();
-    finished_.wait(lock, [&] { return running_ == 0; });
+    while (!finished_.wait_for(lock, std::chrono::milliseconds(20), [&] { return running_ == 0; })) {
+      lock.unlock();
+      idle();
+      lock.lock();
+    }
   }
 
  private:

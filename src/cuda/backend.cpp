@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <thread>
 
 #include "cuda/geometry.hpp"
 #include "cuda/kernels.hpp"
@@ -30,7 +31,7 @@ Kernel kernel_for(const core::DispatchCall& call, bool bulk) {
 Kernel kernel_for(const core::CombineCall& call, bool bulk) {
   return combine_kernel(bulk && aligned(call, call.rows, call.out, call.biases[0], call.biases[1]));
 }
-Kernel kernel_for(const core::RefusalCall& /*call*/, bool /*bulk*/) { return refusal_kernel(); }
+Kernel kernel_for(const core::BareCall& /*call*/, bool /*bulk*/) { return bare_kernel(); }
 
 // A capture on a stream that the caller did not name shows only when the driver turns down an allocation.
 bool in_capture(cudaStream_t stream) {
@@ -143,17 +144,21 @@ class CudaBackend final : public backend::Backend {
     std::visit([&](const auto* which) { launch_kernel(*which, target); }, call);
   }
 
-  void wait(Stream stream) override {
+  void count(const core::CountCall& call, Stream stream) override {
     const OnDevice guard(ordinal_);
-    check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "wait for the stream");
+    enqueue(count_kernel(), call, {.shared_bytes = core::table_bytes(call)}, {stream, 1});
+  }
+
+  void wait(Stream stream) override {
+    poll_until([&] { return cudaStreamQuery(static_cast<cudaStream_t>(stream)); });
   }
 
   void wait_for_calls() override {
-    const OnDevice guard(ordinal_);
-    for (const LaneOrder& lane : lanes_) lane.wait();
+    for (const LaneOrder& lane : lanes_) poll_until([&] { return lane.query(); });
   }
 
   void wait_for_device() override {
+    wait_for_calls();  // these can be interrupted
     const OnDevice guard(ordinal_);
     check(cudaDeviceSynchronize(), "wait for the GPU");
   }
@@ -163,7 +168,7 @@ class CudaBackend final : public backend::Backend {
   void load_kernels() {
     shared_bytes_ = static_cast<i32>(properties_.sharedMemPerBlockOptin) - kStaticSharedBytes;
     for (const Kernel kernel : {dispatch_kernel(true), dispatch_kernel(false), combine_kernel(true),
-                                combine_kernel(false), refusal_kernel()}) {
+                                combine_kernel(false), bare_kernel(), count_kernel()}) {
       check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes_),
             "load Ferry's kernels");
     }
@@ -196,16 +201,37 @@ class CudaBackend final : public backend::Backend {
   void launch_kernel(const Call& call, backend::Target target) {
     const OnDevice guard(ordinal_);
     auto* const stream = static_cast<cudaStream_t>(target.stream);
-    const Kernel kernel = kernel_for(call, bulk_);
-    Geometry geometry = geometry_of(call, {target.sms, shared_bytes_});
-    std::array<void*, 2> arguments{const_cast<Call*>(&call), &geometry};
-    const Place place = Place::of(stream);
+    const Geometry geometry = geometry_of(call, {target.sms, shared_bytes_});
     LaneOrder& order = lanes_[call.lane.index];
+    // First, since it may draw the stream into a capture.
+    if (target.after) order.follow(stream, static_cast<cudaStream_t>(*target.after));
+    const Place place = Place::of(stream);
     order.before_launch(stream, place);
-    check(cudaLaunchKernel(kernel.function, dim3(target.sms), dim3(kernel.threads), arguments.data(),
-                           geometry.shared_bytes, stream),
-          "launch a kernel");
+    enqueue(kernel_for(call, bulk_), call, geometry, target);
     order.after_launch(stream, place);
+  }
+
+  template <class Call>
+  static void enqueue(Kernel kernel, const Call& call, Geometry geometry, backend::Target target) {
+    std::array<void*, 2> arguments{const_cast<Call*>(&call), &geometry};
+    check(cudaLaunchKernel(kernel.function, dim3(target.sms), dim3(kernel.threads), arguments.data(),
+                           geometry.shared_bytes, static_cast<cudaStream_t>(target.stream)),
+          "launch a kernel");
+  }
+
+  // CUDA's own waits cannot be interrupted. Like them this spins, until the wait has grown long.
+  template <class Query>
+  void poll_until(Query query) const {
+    const OnDevice guard(ordinal_);
+    Vigil vigil(*this);
+    const auto tired = std::chrono::steady_clock::now() + std::chrono::milliseconds(50);
+    cudaError_t status = query();
+    for (; status == cudaErrorNotReady; status = query()) {
+      vigil.tick();
+      if (std::chrono::steady_clock::now() > tired)
+        std::this_thread::sleep_for(std::chrono::microseconds(200));
+    }
+    check(status, "wait for the GPU");
   }
 
   static constexpr i32 kStaticSharedBytes = 1024;  // room for the block scan's

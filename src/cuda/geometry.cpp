@@ -79,18 +79,20 @@ Geometry geometry_of(const core::DispatchCall& call, Resources resources) {
   size_planning(geometry, call, resources.blocks);
 
   const i32 room = geometry.shared_bytes - geometry.table_bytes;
-  const i32 piece = call.format.piece_bytes();
-  const auto copiers = [&](i32 bytes, i32 warps) {
+  const core::Shape& shape = call.header.shape;
+  const i32 received = call.format.piece_bytes();
+  const i32 sent = shape.quantizer == Quantizer::none ? received : received * size_of(shape.type);
+  const auto copiers = [&](i32 bytes, i32 warps, i32 piece) {
     Teams teams = form_teams(call, resources.blocks, {bytes, warps, warps, piece, piece});
     teams.warps = 1;
     return teams;
   };
   const i32 percent = knob("D_SEND", 50);
-  shift_of(geometry, Duty::send).senders = copiers(room, kWarps);
-  shift_of(geometry, Duty::receive).receivers = copiers(room, kWarps);
-  const Teams senders = copiers(room * percent / 100, kWarps * percent / 100);
-  shift_of(geometry, Duty::both) = {senders,
-                                    copiers(room - senders.count * senders.bytes, kWarps - senders.count)};
+  shift_of(geometry, Duty::send).senders = copiers(room, kWarps, sent);
+  shift_of(geometry, Duty::receive).receivers = copiers(room, kWarps, received);
+  const Teams senders = copiers(room * percent / 100, kWarps * percent / 100, sent);
+  shift_of(geometry, Duty::both) = {
+      senders, copiers(room - senders.count * senders.bytes, kWarps - senders.count, received)};
   return geometry;
 }
 
@@ -125,7 +127,7 @@ Geometry geometry_of(const core::CombineCall& call, Resources resources) {
   return geometry;
 }
 
-Geometry geometry_of(const core::RefusalCall& call, Resources resources) {
+Geometry geometry_of(const core::BareCall& call, Resources resources) {
   Geometry geometry = base_of(call, resources);
   geometry.shared_bytes = geometry.table_bytes;
   return geometry;

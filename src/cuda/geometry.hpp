@@ -45,6 +45,6 @@ struct Resources {
 
 Geometry geometry_of(const core::DispatchCall& call, Resources resources);
 Geometry geometry_of(const core::CombineCall& call, Resources resources);
-Geometry geometry_of(const core::RefusalCall& call, Resources resources);
+Geometry geometry_of(const core::BareCall& call, Resources resources);
 
 }  // namespace ferry::gpu

@@ -12,6 +12,7 @@ struct Kernel {
 
 Kernel dispatch_kernel(bool bulk);
 Kernel combine_kernel(bool bulk);
-Kernel refusal_kernel();
+Kernel bare_kernel();
+Kernel count_kernel();
 
 }  // namespace ferry::gpu

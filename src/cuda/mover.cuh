@@ -1,6 +1,7 @@
 // Moves one piece of a row at a time through a team's shared memory. core/frame.hpp has the contract.
 #pragma once
 
+#include "cuda/cast.cuh"
 #include "cuda/geometry.hpp"
 #include "cuda/ptx.cuh"
 #include "cuda/sum.cuh"
@@ -118,6 +119,8 @@ class Mover {
       done += size;
     }
   }
+
+  __device__ __forceinline__ void cast(const core::Cast& cast) { cast_piece(cast, team_.buffer()); }
 
   __device__ void store(byte* row, i32 bytes) {
     fence_buffer();

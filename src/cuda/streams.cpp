@@ -36,12 +36,15 @@ Place Place::of(cudaStream_t stream) {
   return place;
 }
 
-LaneOrder::LaneOrder() {
-  for (Last* const last : {&eager_, &captured_}) {
-    cudaEvent_t event = nullptr;
-    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
-    last->event.reset(event);
-  }
+LaneOrder::Event LaneOrder::make_event() {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+  return {event, cudaEventDestroy};
+}
+
+void LaneOrder::follow(cudaStream_t stream, cudaStream_t other) {
+  check(cudaEventRecord(followed_.get(), other), "use the stream to wait for");
+  check(cudaStreamWaitEvent(stream, followed_.get()), "wait for another stream");
 }
 
 void LaneOrder::before_launch(cudaStream_t stream, const Place& place) {
@@ -57,8 +60,6 @@ void LaneOrder::after_launch(cudaStream_t stream, const Place& place) {
   check(cudaEventRecord(last.event.get(), stream), "record the end of a call");
   last.place = place;
 }
-
-void LaneOrder::wait() const { check(cudaEventSynchronize(eager_.event.get()), "wait for the lane's calls"); }
 
 Timeline Timelines::of(const Place& place) {
   const std::lock_guard lock(mutex_);

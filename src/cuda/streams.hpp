@@ -23,16 +23,19 @@ struct Place {
 // so are those of one capture; where a graph's replay falls is up to the caller.
 class LaneOrder {
  public:
-  LaneOrder();
-
   void before_launch(cudaStream_t stream, const Place& place);
   void after_launch(cudaStream_t stream, const Place& place);
-  // Blocks until the eager launches so far have ended.
-  void wait() const;
+  // Makes `stream` wait for what `other` has been given so far.
+  void follow(cudaStream_t stream, cudaStream_t other);
+  // Whether the eager launches so far have ended.
+  [[nodiscard]] cudaError_t query() const { return cudaEventQuery(eager_.event.get()); }
 
  private:
+  using Event = std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)>;
+  static Event make_event();
+
   struct Last {
-    std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)> event{nullptr, cudaEventDestroy};
+    Event event = make_event();
     std::optional<Place> place;
   };
 
@@ -40,6 +43,7 @@ class LaneOrder {
 
   Last eager_;
   Last captured_;
+  Event followed_ = make_event();
 };
 
 // Each stream is a timeline. So is each stream of a capture, and that one ends when the graph is destroyed:

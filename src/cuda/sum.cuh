@@ -17,6 +17,14 @@ struct Summands {
   Type type;
 };
 
+// The one or two elements of a word.
+template <Type type>
+__device__ __forceinline__ float2 widen(u32 word) {
+  if (type == Type::float32) return {__uint_as_float(word), 0};
+  if (type == Type::bfloat16) return {__uint_as_float(word << 16U), __uint_as_float(word & 0xffff'0000U)};
+  return __half22float2(__half2(__half2_raw{static_cast<u16>(word), static_cast<u16>(word >> 16U)}));
+}
+
 // The running sums of 16 bytes of a row.
 template <Type type>
 class Accumulator {
@@ -25,7 +33,7 @@ class Accumulator {
     const u32 words[] = {vector.x, vector.y, vector.z, vector.w};
 #pragma unroll
     for (i32 i = 0; i < 4; ++i) {
-      const float2 value = widen(words[i]);
+      const float2 value = widen<type>(words[i]);
       sums_[i].x = __fmaf_rn(weight, value.x, sums_[i].x);
       if (type != Type::float32) sums_[i].y = __fmaf_rn(weight, value.y, sums_[i].y);
     }
@@ -36,12 +44,6 @@ class Accumulator {
   }
 
  private:
-  __device__ __forceinline__ static float2 widen(u32 word) {
-    if (type == Type::float32) return {__uint_as_float(word), 0};
-    if (type == Type::bfloat16) return {__uint_as_float(word << 16U), __uint_as_float(word & 0xffff'0000U)};
-    return __half22float2(__half2(__half2_raw{static_cast<u16>(word), static_cast<u16>(word >> 16U)}));
-  }
-
   __device__ __forceinline__ static u32 narrow(float2 value) {
     if (type == Type::float32) return __float_as_uint(value.x);
     return type == Type::bfloat16 ? bits_of(__float22bfloat162_rn(value)) : bits_of(__float22half2_rn(value));

@@ -48,7 +48,8 @@ void check_memory(const backend::Backend& backend, const ConstView& view, const 
 
 }  // namespace
 
-core::Input input(const backend::Backend& backend, const ConstView& view, const Expect& expect) {
+core::Input input(const backend::Backend& backend, const ConstView& view, Expect expect) {
+  if (view.name != nullptr) expect.name = view.name;
   check_type(view, expect);
   check_shape(view, expect);
   check_memory(backend, view, expect);
@@ -64,8 +65,8 @@ core::Output output(const backend::Backend& backend, const View& view, const Exp
                         (view.rows <= 1 || view.row_stride > 0) &&
                         (view.rows <= 1 || view.columns <= 1 || by_row || by_column);
   if (!distinct) {
-    throw Objection("passed {} with strides ({}, {}), so its elements overlap", expect.name, view.row_stride,
-                    view.column_stride);
+    throw Objection("passed {} with strides ({}, {}), so its elements overlap",
+                    view.name != nullptr ? view.name : expect.name, view.row_stride, view.column_stride);
   }
   return strided(view);
 }
@@ -75,9 +76,15 @@ void check_range(std::string_view name, i64 value, i64 least, i64 most) {
     throw Objection("passed {} for {}; expected {} to {}", value, name, least, most);
 }
 
+void check_columns(std::string_view name, const ConstView& view, i64 most) {
+  if (view.columns >= 1 && view.columns <= most) return;
+  check_range(fmt::format("the columns of {}", view.name != nullptr ? view.name : name), view.columns, 1,
+              most);
+}
+
 i32 row_bytes(std::string_view name, const ConstView& view) {
   constexpr i64 kMaxRowBytes = i64{1} << 28;
-  check_range(name, view.columns, 1, kMaxRowBytes / size_of(view.type));
+  check_columns(name, view, kMaxRowBytes / size_of(view.type));
   return static_cast<i32>(view.columns * size_of(view.type));
 }
 

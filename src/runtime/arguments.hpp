@@ -30,7 +30,7 @@ struct Expect {
 };
 
 // Each throws an `Objection` unless the array is as expected and in the device's memory.
-core::Input input(const backend::Backend& backend, const ConstView& view, const Expect& expect);
+core::Input input(const backend::Backend& backend, const ConstView& view, Expect expect);
 core::Output output(const backend::Backend& backend, const View& view, const Expect& expect);
 
 inline core::Input input(const backend::Backend& backend, const std::optional<ConstView>& view,
@@ -38,7 +38,14 @@ inline core::Input input(const backend::Backend& backend, const std::optional<Co
   return view ? input(backend, *view, expect) : core::Input{};
 }
 
+inline core::Output output(const backend::Backend& backend, const std::optional<View>& view,
+                           const Expect& expect) {
+  return view ? output(backend, *view, expect) : core::Output{};
+}
+
 void check_range(std::string_view name, i64 value, i64 least, i64 most);
+
+void check_columns(std::string_view name, const ConstView& view, i64 most);
 
 // The bytes of one row of `view`, which must have some.
 i32 row_bytes(std::string_view name, const ConstView& view);

@@ -14,4 +14,6 @@ Sent redispatch(Engine& engine, const Tokens& tokens, const Route& route, const 
 Pending combine(Engine& engine, const ExpertRows& rows, const Route& route, const Sum& sum,
                 const Launch& launch, Mode mode);
 
+void count(Engine& engine, const Routing& routing, const PickCounts& counts, Stream stream);
+
 }  // namespace ferry::runtime

@@ -1,4 +1,6 @@
 // The host's side of a combine: check the arguments, choose how the rows leave, launch.
+#include <algorithm>
+
 #include "runtime/calls.hpp"
 #include "runtime/routes.hpp"
 
@@ -17,28 +19,29 @@ void take_arrays(core::CombineCall& call, const backend::Backend& backend, const
 
   const Type type = rows.rows.type;
   const i64 columns = rows.rows.columns;
+  // The caller may have moved the rows of an expanded layout, and rewritten the origins to match.
+  const i64 least = route.layout == Layout::expanded ? std::min<i64>(route.rows, 1) : route.rows;
   call.rows = input(backend, rows.rows,
-                    {"rows", {Type::bfloat16, Type::float16, Type::float32}, route.rows, kAny, true, true});
-  call.row_weights =
-      input(backend, rows.weights, {"ExpertRows::weights", {Type::float32}, route.rows, 1, true});
-  call.values =
-      input(backend, rows.pick_values,
-            {"ExpertRows::pick_values", {Type::float32}, route.rows, compact ? route.picks : 1, true});
+                    {"rows", {Type::bfloat16, Type::float16, Type::float32}, least, kAny, true, true});
+  const i64 count = route.layout == Layout::expanded ? rows.rows.rows : route.rows;
+  call.row_count = static_cast<i32>(std::min<i64>(count, INT32_MAX));
+  call.row_weights = input(backend, rows.weights, {"ExpertRows::weights", {Type::float32}, count, 1, true});
+  call.values = input(backend, rows.pick_values,
+                      {"ExpertRows::pick_values", {Type::float32}, count, compact ? route.picks : 1, true});
 
   call.out = output(backend, sum.out, {"out", {type}, route.tokens, columns, false, true});
   call.pick_weights =
       input(backend, sum.weights, {"Sum::weights", {Type::float32}, route.tokens, route.picks});
   call.biases[0] = input(backend, sum.biases[0], {"biases[0]", {type}, route.tokens, columns, false, true});
   call.biases[1] = input(backend, sum.biases[1], {"biases[1]", {type}, route.tokens, columns, false, true});
-  if (sum.pick_values) {
-    call.out_values =
-        output(backend, *sum.pick_values, {"Sum::pick_values", {Type::float32}, route.tokens, route.picks});
-  }
+  call.out_values =
+      output(backend, sum.pick_values, {"Sum::pick_values", {Type::float32}, route.tokens, route.picks});
+  call.add_values = sum.add_pick_values && compact;
 
   core::Shape& shape = call.header.shape;
   shape.operation = core::Operation::combine;
   shape.type = type;
-  shape.row_bytes = row_bytes("the columns of rows", rows.rows);
+  shape.row_bytes = row_bytes("rows", rows.rows);
   shape.columns = static_cast<i32>(columns);
   shape.weights = sum.pick_values.has_value();
   shape.each_row = !compact && (sum.round_once || sum.weights);
@@ -55,7 +58,8 @@ void choose_delivery(core::CombineCall& call, const Turn& turn, const Route& rou
     throw Objection("asked for direct delivery of rows that it must sum or weight first");
   }
   if (call.pullable) call.offer = turn.offer(call.rows, route.rows, shape.row_bytes);
-  const i64 messages = route.max_tokens * (shape.each_row ? route.picks : 1);
+  // No rank gets back more tokens than it sent, or than this one received.
+  const i64 messages = std::min(route.max_tokens, route.origins.rows) * (shape.each_row ? route.picks : 1);
   call.header.ahead = turn.sends_ahead(call.format, messages, call.offer.pool_offset != core::Offer::kStaged);
   if (call.header.ahead) call.offer = {};
 }
@@ -71,6 +75,7 @@ Pending combine(Engine& engine, const ExpertRows& rows, const Route& route, cons
     check_route(engine, route);
     turn.choose_sms(route.sms);
     follow(call, route);
+    call.waits = turn.waits();
     take_arrays(call, engine.backend(), rows, route, sum);
     call.format = core::Format(call.header.shape, engine.layout());
     choose_delivery(call, turn, route, launch.delivery);

@@ -9,10 +9,6 @@ namespace {
 
 using core::Operation;
 
-// Row numbers are 32-bit. These keep the picks of all ranks, and their padding, below 2^31.
-constexpr i64 kMaxGroupPicks = i64{1} << 30;
-constexpr i64 kMaxAlignment = i64{1} << 16;
-
 // The route's shape, from the caller's routing.
 Route outline(const Engine& engine, const Routing& routing, i64 tokens) {
   const i32 ranks = engine.ranks();
@@ -27,7 +23,7 @@ Route outline(const Engine& engine, const Routing& routing, i64 tokens) {
   }
   const i32 experts = mask ? ranks : routing.experts;
   check_range("experts", experts, 1, kMaxExperts);
-  check_range("the columns of picks", routing.picks.columns, 1, kMaxPicks);
+  check_columns("picks", routing.picks, kMaxPicks);
   check_range("layout", static_cast<i64>(routing.layout), 0, static_cast<i64>(Layout::slabs));
   check_range("alignment", routing.alignment, 1, kMaxAlignment);
   const i64 token_limit = kMaxGroupPicks / ranks / routing.picks.columns;
@@ -110,7 +106,7 @@ class Dispatcher {
       if (waits) check_that_host_may_wait();
       take_routing(routing);
       take_inputs();
-      make_route();
+      make_table();
       // A slab keeps the size that the bounds give it, so that its stride does not depend on the data.
       const bool bounded =
           !waits || routing.max_rows > 0 || (route_.layout == Layout::slabs && routing.max_tokens > 0);
@@ -139,7 +135,7 @@ class Dispatcher {
   void check_that_host_may_wait() {
     if (mode_ == Mode::split)
       throw Objection("split a dispatch that waits for its counts; set max_tokens, and not sync");
-    if (backend_.capturing(launch_.stream)) {
+    if (turn_.capturing()) {
       throw Objection("captured a dispatch that waits for its counts; set max_tokens, and not sync");
     }
     call_.header.offer_follows = true;
@@ -168,13 +164,14 @@ class Dispatcher {
 
     call_.rows = input(backend_, tokens_.rows, {.name = "rows", .rows = tokens, .dense_rows = true});
     shape.type = tokens_.rows.type;
-    shape.row_bytes = row_bytes("the columns of rows", tokens_.rows);
+    shape.row_bytes = row_bytes("rows", tokens_.rows);
     shape.columns = static_cast<i32>(tokens_.rows.columns);
     if (tokens_.scales) {
       call_.scales = input(backend_, *tokens_.scales, {.name = "scales", .rows = tokens});
       shape.scale_size = static_cast<u8>(size_of(tokens_.scales->type));
-      shape.scales = row_bytes("the columns of scales", *tokens_.scales) / shape.scale_size;
+      shape.scales = row_bytes("scales", *tokens_.scales) / shape.scale_size;
     }
+    if (tokens_.quantizer != Quantizer::none) take_quantizer();
     call_.weights = input(backend_, tokens_.weights, {"weights", {Type::float32}, tokens, route_.picks});
     shape.weights = tokens_.weights.has_value();
     if (outputs_.expert_load) {
@@ -185,22 +182,34 @@ class Dispatcher {
       call_.expert_load = reinterpret_cast<i32*>(load.data);
     }
 
+    call_.all_rank_ends = output(backend_, outputs_.all_rank_ends,
+                                 {"all_rank_ends", {Type::int32}, route_.ranks, route_.ranks});
+    call_.waits = turn_.waits();
+
     call_.format = core::Format(shape, engine_.layout());
     const bool in_place = launch_.delivery != Delivery::staged && engine_.link() != Link::pinned_host;
     call_.header.ahead = turn_.sends_ahead(call_.format, tokens, in_place);
-    timeline_ = backend_.timeline(launch_.stream);
+    // Memory belongs to the stream that the call follows: the call comes after all that was done there.
+    if (!outputs_.allocator) timeline_ = backend_.timeline(launch_.after.value_or(launch_.stream));
   }
 
-  // The arrays whose sizes do not depend on what the peers send.
-  void make_route() {
-    route_.plan = make(Type::int32, route_.tokens, route_.picks * i64{sizeof(core::Pick) / sizeof(i32)});
-    route_.ledger = make(Type::int32, core::Ledger::size(route_.ranks, route_.experts), 1);
-    route_.rank_ends = make(Type::int32, route_.ranks, 1);
-    route_.expert_counts = make(Type::int32, route_.local_experts, 1);
-    route_.expert_ends = make(Type::int32, route_.local_experts, 1);
-    call_.rank_ends = static_cast<i32*>(route_.rank_ends.data);
-    call_.expert_counts = static_cast<i32*>(route_.expert_counts.data);
-    call_.expert_ends = static_cast<i32*>(route_.expert_ends.data);
+  void take_quantizer() {
+    core::Shape& shape = call_.header.shape;
+    check_range("quantizer", static_cast<i64>(tokens_.quantizer), 0, static_cast<i64>(Quantizer::fp8_ue8m0));
+    if (tokens_.scales) throw Objection("passed scales, and a quantizer that makes its own");
+    input(backend_, tokens_.rows, {"rows to quantize", {Type::bfloat16, Type::float16, Type::float32}});
+    shape.quantizer = tokens_.quantizer;
+    shape.row_bytes = shape.columns;
+    shape.scale_size = sizeof(float);
+    shape.scales = ceil_div(shape.columns, core::elements_a_scale_word(shape.quantizer));
+  }
+
+  // Its size does not depend on what the peers send.
+  void make_table() {
+    route_.table = make(Part::table, Type::int32, route_.table_words(), 1);
+    call_.rank_ends = static_cast<i32*>(route_.rank_ends().data);
+    call_.expert_counts = static_cast<i32*>(route_.expert_counts().data);
+    call_.expert_ends = static_cast<i32*>(route_.expert_ends().data);
     follow(call_, route_);
   }
 
@@ -217,7 +226,7 @@ class Dispatcher {
   }
 
   void size_outputs_by(const core::Tally& tally) {
-    route_.max_tokens = tally.max_tokens;
+    if (route_.max_tokens == 0) route_.max_tokens = tally.max_tokens;
     received_.host_expert_counts.assign(tally.expert_counts, tally.expert_counts + route_.local_experts);
     const bool fixed = route_.layout == Layout::slabs && call_.header.max_rows != core::kUnbounded;
     size_outputs(tally.tokens, fixed ? call_.header.max_rows
@@ -231,7 +240,9 @@ class Dispatcher {
     route_.rows = slabs ? rows * route_.local_experts : rows;
     check_range("the rows of the output", route_.rows, 0,
                 INT32_MAX / (route_.layout == Layout::compact ? route_.picks : 1));
-    route_.origins = make(Type::int32, std::min(tokens, route_.rows), core::kFirstRow + route_.picks);
+    call_.max_tokens = static_cast<i32>(route_.max_tokens);
+    route_.origins =
+        make(Part::origins, Type::int32, std::min(tokens, route_.rows), core::kFirstRow + route_.picks);
     follow(call_, route_);
     make_outputs();
   }
@@ -239,11 +250,18 @@ class Dispatcher {
   void make_outputs() {
     const i64 rows = route_.rows;
     const bool compact = route_.layout == Layout::compact;
-    received_.rows = make(tokens_.rows.type, rows, tokens_.rows.columns, true);
-    if (compact) received_.experts = make(route_.id_type, rows, route_.picks);
-    if (route_.layout == Layout::expanded) received_.experts = make(Type::int32, rows, 1);
-    if (tokens_.weights) received_.weights = make(Type::float32, rows, compact ? route_.picks : 1);
-    if (tokens_.scales) make_scales(tokens_.scales->type, tokens_.scales->columns);
+    const core::Shape& shape = call_.header.shape;
+    const bool casts = shape.quantizer != Quantizer::none;
+    received_.rows = make(Part::rows, casts ? Type::byte : shape.type, rows, shape.columns);
+    if (outputs_.experts && route_.layout != Layout::slabs) {
+      received_.experts =
+          make(Part::experts, compact ? route_.id_type : Type::int32, rows, compact ? route_.picks : 1);
+    }
+    if (tokens_.weights)
+      received_.weights = make(Part::weights, Type::float32, rows, compact ? route_.picks : 1);
+    if (tokens_.scales) make_scales(tokens_.scales->type, shape.scales);
+    if (casts)
+      make_scales(shape.quantizer == Quantizer::fp8_ue8m0 ? Type::int32 : Type::float32, shape.scales);
 
     call_.out_row_count = static_cast<i32>(rows);
     call_.out_rows = strided(received_.rows);
@@ -257,13 +275,13 @@ class Dispatcher {
   void make_scales(Type type, i64 columns) {
     Array& scales = received_.scales;
     if (outputs_.scale_order == ScaleOrder::row_major) {
-      scales = make(type, route_.rows, columns);
+      scales = make(Part::scales, type, route_.rows, columns);
       call_.out_scales = {strided(scales)};
       return;
     }
     const bool slabs = route_.layout == Layout::slabs;
-    scales = slabs ? make(type, route_.local_experts * columns, route_.slab_rows)
-                   : make(type, columns, round_up<i64>(route_.rows, 4));
+    scales = slabs ? make(Part::scales, type, route_.local_experts * columns, route_.slab_rows)
+                   : make(Part::scales, type, columns, round_up<i64>(route_.rows, 4));
     if (!slabs) scales.columns = route_.rows;
     const core::Output stored = strided(scales);
     call_.out_scales = {.scales = {stored.data, stored.column_stride, stored.row_stride},
@@ -271,19 +289,21 @@ class Dispatcher {
                         .slab_stride = columns * stored.row_stride};
   }
 
-  [[nodiscard]] Array make(Type type, i64 rows, i64 columns, bool are_rows = false) const {
+  [[nodiscard]] Array make(Part part, Type type, i64 rows, i64 columns) const {
     const auto bytes = static_cast<std::size_t>(rows * columns * size_of(type));
     Array array{{nullptr, type, rows, columns}, nullptr};
-    if (bytes == 0) return array;
-    array.storage =
-        outputs_.allocator ? outputs_.allocator(bytes, are_rows) : engine_.pool().allocate(bytes, timeline_);
-    array.data = array.storage.get();
     if (outputs_.allocator) {
-      input(backend_, ConstView{array.data, Type::byte, 1}, {"the allocator's memory"});
-      if (reinterpret_cast<std::uintptr_t>(array.data) % core::kRowAlignment != 0) {
-        throw Objection("passed an allocator that returned {}, which is not aligned to 16 bytes", array.data);
+      array.storage = outputs_.allocator(bytes, part, route_);
+      if (bytes > 0)
+        input(backend_, ConstView{array.storage.get(), Type::byte, 1}, {"the allocator's memory"});
+      if (reinterpret_cast<std::uintptr_t>(array.storage.get()) % core::kRowAlignment != 0) {
+        throw Objection("passed an allocator that returned {}, which is not aligned to 16 bytes",
+                        array.storage.get());
       }
+    } else if (bytes > 0) {
+      array.storage = engine_.pool().allocate(bytes, timeline_);
     }
+    if (bytes > 0) array.data = array.storage.get();
     return array;
   }
 

@@ -41,6 +41,10 @@ Engine::Engine(Membership membership, GroupOptions options, const MakeBackend& m
     lanes_.emplace(rank(), options_.lanes);
     watchdog_.emplace(rank(), mailboxes_, options_);
   });
+  if (!options_.interrupted) return;
+  backend_->set_poll([this] {
+    if (options_.interrupted()) set_deadline({});
+  });
 }
 
 Engine::~Engine() {
@@ -100,8 +104,12 @@ void Engine::make_state() {
   mail_ = backend_->reserve_on_host(mail_bytes);
   mail_->back(0, mail_bytes);
   mailboxes_ = {reinterpret_cast<core::Mailbox*>(mail_->base()), static_cast<std::size_t>(options_.lanes)};
+  set_deadline(options_.timeout);
+}
+
+void Engine::set_deadline(std::chrono::nanoseconds timeout) {
   for (core::Mailbox& mailbox : mailboxes_)
-    mailbox.timeout_ns = std::chrono::nanoseconds(options_.timeout).count();
+    core::store_relaxed(mailbox.timeout_ns, static_cast<u64>(timeout.count()));
 }
 
 Pool& Engine::pool() {
@@ -157,6 +165,7 @@ void Engine::reset() {
                      std::span(finished).size_bytes());
     }
     backend_->zero(halted_, sizeof(u32));
+    set_deadline(options_.timeout);
     pool_->reclaim();
     lanes_->drop_pending();
     watchdog_->clear();

@@ -43,6 +43,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void connect(const Roster& roster);
   void settle_sms();
   void make_state();
+  void set_deadline(std::chrono::nanoseconds timeout);
   void log(std::string_view line) const;
 
   Membership membership_;

@@ -28,6 +28,8 @@ void Pending::receive(std::optional<Stream> stream) {
   if (const auto receive = std::move(receive_)) receive->run(stream)->watchdog().throw_next();
 }
 
+bool Pending::refused() const { return receive_ && receive_->refused(); }
+
 Group::Group(Membership membership, GroupOptions options) {
   const auto make = options.device == Device::cuda ? backend::make_cuda_backend : backend::make_cpu_backend;
   engine_ = std::make_shared<runtime::Engine>(std::move(membership), std::move(options), make);
@@ -72,6 +74,22 @@ Pending Group::send_combine(const ExpertRows& rows, const Route& route, const Su
   return runtime::combine(engine(), rows, route, sum, launch, Mode::split);
 }
 
+void Group::barrier(const Launch& launch) {
+  runtime::Turn turn(engine(), core::Operation::barrier, launch, Mode::whole);
+  core::BareCall call{.lane = turn.lane()};
+  turn.take([&] { return turn.complete(call, nullptr); });
+  check();
+}
+
+void Group::refuse(std::string_view reason, const Launch& launch) {
+  runtime::Turn turn(engine(), core::Operation::unknown, launch, Mode::whole);
+  std::rethrow_exception(turn.publish_refusal(runtime::Objection("{}", reason)));
+}
+
+void Group::count(const Routing& routing, const PickCounts& counts, Stream stream) {
+  runtime::count(engine(), routing, counts, stream);
+}
+
 Array Group::allocate(Type type, std::int64_t rows, std::int64_t columns, Stream stream) {
   i64 bytes = 0;
   if (rows < 0 || columns < 0 || size_of(type) == 0 || __builtin_mul_overflow(rows, columns, &bytes) ||
@@ -94,6 +112,7 @@ int Group::rank() const { return engine().rank(); }
 int Group::ranks() const { return engine().ranks(); }
 Link Group::link() const { return engine().link(); }
 int Group::default_sms() const { return engine().capacity().default_sms; }
+int Group::max_sms() const { return engine().capacity().fair_share; }
 MemoryUse Group::memory() const { return engine().memory(); }
 std::vector<Traffic> Group::traffic() const { return engine().traffic(); }
 

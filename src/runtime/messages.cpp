@@ -27,6 +27,8 @@ std::vector<std::string> traits_of(const Shape& shape) {
   return {
       fmt::format("is in {}", name_of(shape.operation)),
       fmt::format("passed rows of {} x {}", shape.columns, name_of(shape.type)),
+      fmt::format("asked for {}", pick_name(shape.quantizer, "no quantizer", "FP8",
+                                            "FP8 with power-of-two scales", "FP8 with UE8M0 scales")),
       fmt::format("passed {} scales of {} bytes a row", shape.scales, shape.scale_size),
       fmt::format("passed {}{}", shape.weights ? "" : "no ", combine ? "pick_values" : "weights"),
       shape.each_row ? "sends every row back (round_once, or weights at the source)"
@@ -68,6 +70,8 @@ std::string timeout(const Report& report) {
       pick_name(report.awaited, "did not finish the call before", "did not get all of its SMs",
                 "did not make the call", "did not say where its rows go", "did not send its rows",
                 "did not take the rows sent to it", "did not finish reading this rank's rows");
+  if (report.limit == 0)
+    return fmt::format("{}{} before the wait was interrupted; {}", victim, what, kRemedy);
   return fmt::format("{}{} within {:g} s; {}", victim, what, static_cast<double>(report.limit) / 1e9,
                      kRemedy);
 }
@@ -106,7 +110,7 @@ std::string_view name_of(Link link) {
   return pick_name(link, "shared memory", "GPU peer access", "pinned host memory");
 }
 std::string_view name_of(core::Operation operation) {
-  return pick_name(operation, "dispatch", "redispatch", "combine");
+  return pick_name(operation, "dispatch", "redispatch", "combine", "barrier", "call");
 }
 
 std::string describe(const Report& report, i32 rank, i32 lane) {

@@ -4,6 +4,27 @@
 
 #include "runtime/arguments.hpp"
 
+namespace ferry {
+namespace {
+
+core::TableLayout layout_of(const Route& route) {
+  return {route.ranks, route.experts, route.local_experts, route.tokens * route.picks};
+}
+
+View part_of(const Route& route, i64 first, i64 words) {
+  if (route.table.data == nullptr) return {nullptr, Type::int32};
+  return {static_cast<i32*>(route.table.data) + first, Type::int32, words};
+}
+
+}  // namespace
+
+View Route::rank_ends() const { return part_of(*this, 0, ranks); }
+View Route::expert_counts() const { return part_of(*this, layout_of(*this).expert_counts, local_experts); }
+View Route::expert_ends() const { return part_of(*this, layout_of(*this).expert_ends, local_experts); }
+i64 Route::table_words() const { return layout_of(*this).words; }
+
+}  // namespace ferry
+
 namespace ferry::runtime {
 
 Placement make_placement(Engine& engine, std::span<const int> owners) {
@@ -68,18 +89,14 @@ void check_placement(const Engine& engine, const Placement& placement, i32 exper
 }
 
 void check_route(const Engine& engine, const Route& route) {
-  if (route.ledger.data == nullptr) throw Objection("passed a route that no dispatch has made");
+  if (route.table.data == nullptr) throw Objection("passed a route that no dispatch has made");
   if (route.rank != engine.rank() || route.ranks != engine.ranks()) {
     throw Objection("passed the route of rank {} of {}; expected its own, of {} ranks", route.rank,
                     route.ranks, engine.ranks());
   }
   check_placement(engine, route.placement, route.experts);
   const backend::Backend& backend = engine.backend();
-  constexpr i64 kPickWords = sizeof(core::Pick) / sizeof(i32);
-  input(backend, ConstView(route.ledger),
-        {"route.ledger", {Type::int32}, core::Ledger::size(route.ranks, route.experts)});
-  input(backend, ConstView(route.plan),
-        {"route.plan", {Type::int32}, route.tokens, route.picks * kPickWords});
+  input(backend, ConstView(route.table), {"route.table", {Type::int32}, route.table_words(), 1});
   input(backend, ConstView(route.origins),
         {"route.origins", {Type::int32}, kAny, core::kFirstRow + route.picks});
 }
@@ -92,8 +109,10 @@ void follow(core::Call& call, const Route& route) {
   shape.alignment = route.alignment;
   shape.placement = route.placement ? route.placement->hash : 0;
   call.header.tokens = static_cast<i32>(route.tokens);
-  call.plan = static_cast<core::Pick*>(route.plan.data);
-  call.ledger = {static_cast<i32*>(route.ledger.data), route.ranks};
+  if (route.table.data == nullptr) return;
+  const core::TableLayout layout = layout_of(route);
+  call.plan = static_cast<core::Pick*>(part_of(route, layout.plan, 0).data);
+  call.ledger = {static_cast<i32*>(part_of(route, layout.ledger, 0).data), route.ranks};
   call.origins = strided(route.origins);
 }
 

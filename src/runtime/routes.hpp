@@ -16,6 +16,10 @@ struct PlacementTable {
 
 namespace runtime {
 
+// Row numbers are 32-bit. These keep the picks of all ranks, and their padding, below 2^31.
+inline constexpr i64 kMaxGroupPicks = i64{1} << 30;
+inline constexpr i64 kMaxAlignment = i64{1} << 16;
+
 Placement make_placement(Engine& engine, std::span<const int> owners);
 
 core::Seating seating_of(const Placement& placement, i32 experts, i32 ranks);

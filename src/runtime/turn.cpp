@@ -15,6 +15,10 @@ Turn::Turn(Engine& engine, core::Operation operation, const Launch& launch, Mode
   engine.watchdog().throw_if_halted();
 }
 
+core::Output Turn::waits() const {
+  return output(engine_.backend(), launch_.waits, {"waits", {Type::int64}, engine_.ranks(), 1});
+}
+
 i32 Turn::choose_sms(i32 preferred) {
   const backend::Capacity& capacity = engine_.capacity();
   if (launch_.sms < 0 || launch_.sms > capacity.fair_share) {
@@ -65,28 +69,33 @@ core::Offer Turn::offer(core::Input rows, i64 count, i64 row_bytes) const {
   return offer;
 }
 
-Pending Turn::refuse(const std::exception& error) {
+std::exception_ptr Turn::publish_refusal(const std::exception& error) {
   const bool objection = dynamic_cast<const Objection*>(&error) != nullptr;
   const std::string reason = objection ? error.what() : fmt::format("could not go on: {}", error.what());
   const i32 rank = engine_.rank();
   const std::string message =
       fmt::format("ferry: rank {0}: {1} refused: rank {0} {2}", rank, name_of(operation_), reason);
-  const std::exception_ptr failure = objection ? std::make_exception_ptr(InvalidArgument(message, rank))
-                                               : std::make_exception_ptr(SystemError(message, rank));
   // A captured refusal would be replayed for ever, and no peer waits for a call that is only being captured.
-  if (engine_.backend().capturing(launch_.stream)) std::rethrow_exception(failure);
-
-  core::RefusalCall call{.lane = lane(), .steps = {.open = !opened_}, .operation = operation_};
-  reason.copy(call.reason.text, core::Reason::kBytes - 1);
-  engine_.backend().launch(&call, {launch_.stream, 1});
-  if (mode_ == Mode::whole) std::rethrow_exception(failure);
-  // The peers hold this lane until they receive, so this rank does too.
-  engine_.options().log(message);
-  return pending([failure](Engine& engine, Stream) { engine.watchdog().add(failure); });
+  if (!capturing()) {
+    core::BareCall call{
+        .lane = lane(), .steps = {.open = !opened_}, .operation = operation_, .refused = true};
+    reason.copy(call.reason.text, core::Reason::kBytes - 1);
+    engine_.backend().launch(&call, {launch_.stream, 1});
+    if (mode_ == Mode::split) engine_.options().log(message);
+  }
+  return objection ? std::make_exception_ptr(InvalidArgument(message, rank))
+                   : std::make_exception_ptr(SystemError(message, rank));
 }
 
-Pending Turn::pending(Receive::Work work) {
-  return Pending(std::make_unique<Receive>(engine_, hold_, launch_.stream, std::move(work)));
+Pending Turn::refuse(const std::exception& error) {
+  const std::exception_ptr failure = publish_refusal(error);
+  if (mode_ == Mode::whole || capturing()) std::rethrow_exception(failure);
+  // The peers hold this lane until they receive, so this rank does too.
+  return pending([failure](Engine& engine, Stream) { engine.watchdog().add(failure); }, true);
+}
+
+Pending Turn::pending(Receive::Work work, bool refused) {
+  return Pending(std::make_unique<Receive>(engine_, hold_, launch_.stream, std::move(work), refused));
 }
 
 }  // namespace ferry::runtime

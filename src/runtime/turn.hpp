@@ -27,8 +27,18 @@ class Turn {
     }
   }
 
+  // Tells the peers why this rank cannot make the call, and returns what it is to throw.
+  [[nodiscard]] std::exception_ptr publish_refusal(const std::exception& error);
+
   // The device has ended the call, so whatever is thrown from now on is no news to the peers.
   void end() { ended_ = true; }
+
+  // A stream that is to wait for one in a capture joins that capture.
+  [[nodiscard]] bool capturing() const {
+    return engine_.backend().capturing(launch_.after.value_or(launch_.stream));
+  }
+
+  [[nodiscard]] core::Output waits() const;
 
   // Settles the SM count: the launch's, or else `preferred`, or else the group's default.
   i32 choose_sms(i32 preferred);
@@ -43,7 +53,7 @@ class Turn {
   template <class Call>
   void run(Call& call, core::Steps steps) {
     call.steps = steps;
-    engine_.backend().launch(&call, {launch_.stream, sms_});
+    engine_.backend().launch(&call, {launch_.stream, sms_, launch_.after});
     opened_ = true;
   }
 
@@ -60,7 +70,7 @@ class Turn {
 
  private:
   Pending refuse(const std::exception& error);
-  Pending pending(Receive::Work work);
+  Pending pending(Receive::Work work, bool refused = false);
 
   Engine& engine_;
   core::Operation operation_;

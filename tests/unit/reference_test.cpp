@@ -24,8 +24,9 @@ TEST(Reference, NoticesOneWrongBitInAnyResult) {
       static_cast<std::byte*>(view.data)[(view.rows * view.columns - 1) * size_of(view.type)] ^= std::byte{1};
     };
     const Route& route = received.route;
-    for (const Array& array : {received.rows, received.scales, received.experts, received.weights,
-                               route.rank_ends, route.expert_counts, route.expert_ends, route.origins}) {
+    for (const View& array :
+         std::vector<View>{received.rows, received.scales, received.experts, received.weights,
+                           route.rank_ends(), route.expert_counts(), route.expert_ends(), route.origins}) {
       flip_last_bit(array);
       EXPECT_THROW(trial.check(received), Mismatch);
       flip_last_bit(array);

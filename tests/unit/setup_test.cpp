@@ -46,6 +46,7 @@ class IsolatedBackend final : public backend::Backend {
   std::shared_ptr<backend::Timeline> timeline(Stream) override { return nullptr; }
   [[nodiscard]] bool capturing(Stream) const override { return false; }
   void launch(backend::AnyCall, backend::Target) override { ADD_FAILURE(); }
+  void count(const core::CountCall&, Stream) override { ADD_FAILURE(); }
   void wait(Stream) override {}
   void wait_for_calls() override {}
   void wait_for_device() override {}

@@ -1,4 +1,4 @@
-#include "core/handshake.hpp"
+#include "core/bare.hpp"
 #include "cuda/crew.cuh"
 #include "cuda/kernels.hpp"
 
@@ -6,13 +6,13 @@ namespace ferry::gpu {
 namespace {
 
 __global__ void __launch_bounds__(kWarp, 1)
-    refusal(const __grid_constant__ core::RefusalCall call, const __grid_constant__ Geometry geometry) {
+    bare(const __grid_constant__ core::BareCall call, const __grid_constant__ Geometry geometry) {
   Crew<kWarp, false> crew(geometry);
   core::run(crew, call);
 }
 
 }  // namespace
 
-Kernel refusal_kernel() { return {reinterpret_cast<const void*>(&refusal), kWarp}; }
+Kernel bare_kernel() { return {reinterpret_cast<const void*>(&bare), kWarp}; }
 
 }  // namespace ferry::gpu

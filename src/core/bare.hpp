@@ -1,0 +1,35 @@
+// The calls that move no rows. One crew runs each.
+#pragma once
+
+#include "core/handshake.hpp"
+
+namespace ferry::core {
+
+// Takes a turn in the lane only to say why this rank cannot. It waits for no header.
+template <class Crew>
+FERRY_HD void publish_refusal(Crew& crew, const BareCall& call, const Frame& frame) {
+  const Lane& lane = call.lane;
+  for (const i32 rank : by_thread(crew, lane.ranks)) {
+    call.reason.copy_to(lane.layout.reason(frame.peers[rank].window, lane.rank));
+  }
+  if (call.steps.open) {
+    publish(crew, frame, {.shape = {.operation = call.operation}, .status = Status::bad_argument}, {});
+  } else {
+    publish_offer(crew, frame, {.withdrawn = true});
+  }
+}
+
+template <class Crew>
+FERRY_HD void run(Crew& crew, const BareCall& call) {
+  const Frame frame = enter(crew, call.lane, call.operation, 0);
+  if (halted(crew, call.lane) || !await_previous_call(crew, frame)) return abandon(crew, frame);
+  if (call.refused) {
+    publish_refusal(crew, call, frame);
+  } else {
+    publish(crew, frame, {.shape = {.operation = Operation::barrier}}, {});
+    if (compare_headers(crew, frame) == Outcome::halted) return abandon(crew, frame);
+  }
+  finish(crew, frame);
+}
+
+}  // namespace ferry::core

@@ -1,0 +1,34 @@
+// The host's side of `Group::count`. It takes no turn, so its errors are this rank's alone.
+#include "runtime/calls.hpp"
+#include "runtime/routes.hpp"
+
+namespace ferry::runtime {
+
+void count(Engine& engine, const Routing& routing, const PickCounts& counts, Stream stream) try {
+  backend::Backend& backend = engine.backend();
+  const i32 ranks = engine.ranks();
+  const ConstView& picks = routing.picks;
+  const core::Input ids = input(backend, picks, {"picks", {Type::int32, Type::int64}});
+  check_range("experts", routing.experts, 1, kMaxExperts);
+  check_columns("picks", picks, kMaxPicks);
+  check_range("the number of tokens", picks.rows, 0, kMaxGroupPicks / picks.columns);
+  check_placement(engine, routing.placement, routing.experts);
+
+  const core::CountCall call{
+      .reader = {ids, picks.type, static_cast<i32>(picks.columns), routing.experts,
+                 seating_of(routing.placement, routing.experts, ranks)},
+      .tokens = static_cast<i32>(picks.rows),
+      .ranks = ranks,
+      .tokens_of_ranks =
+          output(backend, counts.tokens_of_ranks, {"tokens_of_ranks", {Type::int32}, ranks, 1}),
+      .picks_of_experts =
+          output(backend, counts.picks_of_experts, {"picks_of_experts", {Type::int32}, routing.experts, 1}),
+      .mask = output(backend, counts.mask, {"mask", {Type::byte}, picks.rows, ranks, false, true})};
+  if (picks.rows > 1 && call.mask.row_stride != ranks) throw Objection("passed a mask with gaps");
+  backend.count(call, stream);
+} catch (const Objection& objection) {
+  throw InvalidArgument(fmt::format("ferry: rank {0}: count: rank {0} {1}", engine.rank(), objection.what()),
+                        engine.rank());
+}
+
+}  // namespace ferry::runtime
