@@ -23,7 +23,6 @@ test: build
 test-gpu: build
 	FERRY_REQUIRE_GPU=1 tools/share-gpu $(CTEST) --test-dir $(BUILD) -R '^Cuda/'
 
-# Ranks are processes here, because the sanitizer runs one process's kernels one after another.
 memcheck: build
 	FERRY_REQUIRE_GPU=1 tools/memcheck $(BUILD)/ferry-tests
 

@@ -16,6 +16,21 @@ Rank::Rank(const Membership& place, Device device)
   };
 }
 
+// To compute-sanitizer each extent of the pool is an allocation, and a bulk copy across two is out of bounds.
+// So tools/memcheck has the pool, and the memory beyond it, mapped in one piece.
+Group Rank::group() const {
+  Group group(membership, options);
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): nothing sets the environment while ranks run
+  if (std::getenv("FERRY_TEST_ONE_EXTENT") == nullptr) return group;
+  constexpr std::size_t kPlenty = std::size_t{512} << 20;
+  const auto take = [&](std::size_t bytes) {
+    return group.allocate(Type::byte, 1, static_cast<std::int64_t>(bytes), machine->stream());
+  };
+  const Array pool = take(std::min(options.pool_bytes, kPlenty));
+  if (options.pool_bytes <= kPlenty) take(kPlenty);
+  return group;
+}
+
 std::string Rank::log() const {
   const std::lock_guard lock(log_mutex_);
   return log_;

@@ -35,7 +35,7 @@ class Rank {
  public:
   Rank(const Membership& place, Device device);
 
-  [[nodiscard]] Group group() const { return Group(membership, options); }
+  [[nodiscard]] Group group() const;
   [[nodiscard]] Launch launch(Delivery delivery = Delivery::automatic) const {
     return {.stream = machine->stream(), .delivery = delivery};
   }

@@ -27,7 +27,7 @@ struct Hardware {
 // What a rank can take when `sharing` ranks have the device between them.
 struct Capacity {
   i32 fair_share;       // the most SMs with which all of those ranks fit at once
-  i32 default_sms;      // enough to fill the link
+  i32 filling_sms;      // enough to fill the link
   i64 streaming_bytes;  // of rings that stay in the cache
 };
 
@@ -42,6 +42,7 @@ struct Timeline {
 struct Target {
   Stream stream;
   i32 sms;
+  i32 filling_sms = sms;
   std::optional<Stream> after = std::nullopt;
 };
 
@@ -78,7 +79,8 @@ class Backend {
   // Runs after every earlier launch of the call's lane. One thread at a time launches in a lane.
   virtual void launch(AnyCall call, Target target) = 0;
   virtual void count(const core::CountCall& call, Stream stream) = 0;
-  virtual void wait(Stream stream) = 0;
+  // Until the device has set `flag`, or the stream is idle.
+  virtual void wait(Stream stream, u32& flag) = 0;
   // Until every launch so far has ended, those of graphs aside.
   virtual void wait_for_calls() = 0;
   virtual void wait_for_device() = 0;

@@ -102,7 +102,7 @@ class Reply {
     const Term* const terms = agent_.desk().terms + first;
     auto& mover = agent_.mover();
     if (count == 1 && terms->weight == 1) {
-      mover.fetch(terms->row, bytes, Reuse::none);
+      mover.fetch(terms->row, bytes);
       mover.await();
     } else {
       mover.sum(terms, count, bytes, call_.header.shape.type);
@@ -179,7 +179,7 @@ class Gather {
           const Leg leg = leg_of(pick, item.piece);
           legs_.data()[place - biases] = leg;
           terms[place] = {leg.row != nullptr ? leg.row : pull(pick, bytes),
-                          call_.pick_weights ? call_.pick_weights.at<float>(item.token, k) : 1, leg.reuse};
+                          call_.pick_weights ? call_.pick_weights.at<float>(item.token, k) : 1};
         });
     legs_.set(terms_ - biases);
   }

@@ -96,10 +96,11 @@ FERRY_HD void post_tally(Crew& crew, const DispatchCall& call, const Frame& fram
   for (const i32 expert : by_thread(crew, call.local_experts)) {
     tally.expert_counts[expert] = frame.totals[expert];
   }
+  crew.sync();
   if (crew.thread() != 0) return;
   tally.tokens = tokens_received(frame);
   tally.max_tokens = frame.header(busiest_rank(frame)).tokens;
-  tally.agreed = true;
+  store_release(tally.agreed, 1U);
 }
 
 // One crew leaves the outputs of a failed call empty, so that nothing downstream takes them for rows.

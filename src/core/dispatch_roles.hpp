@@ -22,73 +22,106 @@ class Scatter {
 
   FERRY_HD bool step() {
     const Item item = walk_.item();
-    const Format::Span bytes = call_.format.bytes_of(item.piece);
     auto& mover = agent_.mover();
-    if (!loaded_) {
-      mover.recycle();
-      load(item, bytes);
-      loaded_ = true;
-    }
+    if (!loaded_) load(item);
+    loaded_ = true;
     if (!legs_.open()) return false;
 
+    const i32 bytes = call_.format.bytes_of(item.piece).size;
     const i32 scale_bytes = call_.format.scales_of(item.piece).size * call_.header.shape.scale_size;
-    mover.store(legs_.data(), legs_.size(), bytes.size, call_.format.note_bytes());
-    legs_.deliver(bytes.size, scale_bytes, call_.format.note_bytes());
+    if (!walk_.last()) prefetch(walk_.upcoming());
+    mover.store(legs_.data(), legs_.size(), bytes, call_.format.note_bytes());
+    legs_.deliver(bytes, scale_bytes, call_.format.note_bytes());
     loaded_ = false;
     walk_.advance();
     return true;
   }
 
  private:
-  FERRY_HD void load(Item item, Format::Span bytes) {
+  struct Source {
+    const byte* row;
+    i32 bytes;
+  };
+
+  // A piece as the caller holds it, before any cast.
+  [[nodiscard]] FERRY_HD Source source_of(Item item) const {
     const Shape& shape = call_.header.shape;
-    auto& mover = agent_.mover();
-    const bool casts = shape.quantizer != Quantizer::none;
-    const i32 size = casts ? size_of(shape.type) : 1;
-    const byte* const row = call_.rows.address(item.token) + i64{bytes.first} * size;
-    mover.fetch(row, bytes.size * size, Reuse::none);
-    write_note_and_legs(item, bytes.first);
-    mover.await();
-    if (casts)
-      mover.cast(
-          {bytes.size, shape.type, shape.quantizer, Note<byte>{mover.note(), shape.picks}.scales<byte>()});
+    const Format::Span bytes = call_.format.bytes_of(item.piece);
+    const i32 size = shape.quantizer == Quantizer::none ? 1 : size_of(shape.type);
+    return {call_.rows.address(item.token) + i64{bytes.first} * size, bytes.size * size};
   }
 
-  // Every destination gets the same note, and picks out what concerns it.
-  FERRY_HD void write_note_and_legs(Item item, i32 first_byte) {
+  // The loads of a token wait for each other, so each is worth having in the cache.
+  FERRY_HD void prefetch(Item item) {
     const Shape& shape = call_.header.shape;
-    const Note<byte> note{agent_.mover().note(), shape.picks};
-    if (agent_.lane() == 0) note.head() = {item.token};
+    const Source source = source_of(item);
+    auto& mover = agent_.mover();
+    mover.prefetch(source.row, source.bytes);
+    const Format::Span scales = call_.format.scales_of(item.piece);
+    for (const i32 i : by_lane(agent_, call_.scales ? scales.size : 0)) {
+      mover.prefetch_word(call_.scales.address(item.token, scales.first + i));
+    }
+    for (const i32 k : by_lane(agent_, shape.picks)) {
+      mover.prefetch_word(call_.plan + i64{item.token} * shape.picks + k);
+      if (shape.weights) mover.prefetch_word(call_.weights.address(item.token, k));
+    }
+  }
+
+  FERRY_HD void load(Item item) {
+    const Shape& shape = call_.header.shape;
+    const Source source = source_of(item);
+    auto& mover = agent_.mover();
+    mover.recycle();
+    mover.fetch(source.row, source.bytes);
+    write_note_and_legs(item);
+    mover.await();
+    if (shape.quantizer == Quantizer::none) return;
+    mover.cast({call_.format.bytes_of(item.piece).size, shape.type, shape.quantizer,
+                note().template scales<byte>()});
+  }
+
+  [[nodiscard]] FERRY_HD Note<byte> note() const { return {agent_.mover().note(), call_.header.shape.picks}; }
+
+  // Every destination gets the same note, and picks out what concerns it.
+  FERRY_HD void write_note_and_legs(Item item) {
+    const Shape& shape = call_.header.shape;
+    if (agent_.lane() == 0) note().head() = {item.token};
 
     const Format::Span scales = call_.format.scales_of(item.piece);
     with_word(shape.scale_size, [&]<class Word>(Word) {
       for (const i32 i : by_lane(agent_, call_.scales ? scales.size : 0)) {
-        note.scales<Word>()[i] = call_.scales.at<Word>(item.token, scales.first + i);
+        note().template scales<Word>()[i] = call_.scales.at<Word>(item.token, scales.first + i);
       }
     });
-
-    const Pick* const plan = call_.plan + i64{item.token} * shape.picks;
-    for (const i32 k : by_lane(agent_, shape.picks)) {
-      Pick pick = plan[k];
-      pick.weight = shape.weights ? call_.weights.at<float>(item.token, k) : 0;
-      note.picks()[k] = pick;
-    }
     legs_.set(pack(
-        agent_, shape.picks, 0, [&](i32 k) { return plan[k]; },
+        agent_, shape.picks, 0, [&](i32 k) { return note_pick(item.token, k); },
         [](const Pick& pick) { return pick.last != 0; },
-        [&](i32, const Pick& pick, i32 place) {
-          legs_.data()[place] = leg_of(pick, item.piece, first_byte);
-        }));
+        [&](i32 k, const Pick& pick, i32 place) { legs_.data()[place] = leg_of(k, pick, item.piece); }));
   }
 
-  [[nodiscard]] FERRY_HD Leg leg_of(const Pick& pick, i32 piece, i32 first_byte) const {
+  // A sender that goes ahead has not seen the other ranks' counts, and leaves adding them to the receiver.
+  FERRY_HD Pick note_pick(i32 token, i32 k) {
+    const Shape& shape = call_.header.shape;
+    Pick pick = call_.plan[i64{token} * shape.picks + k];
+    const float weight = shape.weights ? call_.weights.at<float>(token, k) : 0;
+    if (pick.valid() && !call_.header.ahead) pick.in_expert += frame_.lower[pick.seat];
+    Pick noted = pick;
+    noted.weight = weight;
+    note().picks()[k] = noted;
+    return pick;
+  }
+
+  [[nodiscard]] FERRY_HD Leg leg_of(i32 k, const Pick& pick, i32 piece) const {
     const Peer& peer = frame_.peers[pick.rank];
     Leg leg = outgoing(frame_, call_.format, pick.rank, piece, pick.token_in_rank);
-    if (peer.way_out == Way::direct) {
-      const i32 row = call_.header.shape.layout == Layout::compact
-                          ? peer.ledger.first_there + pick.token_in_rank
-                          : row_of(call_, frame_, frame_.lane.rank, pick);
-      leg.row = peer.rows + row * peer.row_stride + first_byte;
+    if (peer.way_out != Way::direct) return leg;
+    const bool compact = call_.header.shape.layout == Layout::compact;
+    const i32 row = compact ? peer.ledger.first_there + pick.token_in_rank : row_of(call_, frame_, pick);
+    leg.row = peer.rows + row * peer.row_stride + call_.format.bytes_of(piece).first;
+    // The receiver will read the row back if the token has another pick there.
+    for (const i32 earlier : below(compact ? 0 : k)) {
+      const Pick& other = note().picks()[earlier];
+      if (other.valid() && other.rank == pick.rank) leg.reuse = Reuse::soon;
     }
     return leg;
   }
@@ -129,8 +162,8 @@ class Unpack {
     const bool staged = message.row != nullptr;
     auto& mover = agent_.mover();
     mover.recycle();
+    if (staged) mover.fetch(message.row, bytes.size);
     mover.fetch_note(message.note, call_.format.note_bytes());
-    if (staged) mover.fetch(message.row, bytes.size, Reuse::soon);
     mover.await();
 
     const Note<const byte> note{mover.fetched_note(), call_.header.shape.picks};
@@ -138,7 +171,7 @@ class Unpack {
     const i32 count = find_places(note, message.rank, item, places);
     // A direct sender has written the last place already.
     const i32 copies = staged ? count : count - 1;
-    if (!staged && copies > 0) mover.fetch(places[copies].row, bytes.size, Reuse::none);
+    if (!staged && copies > 0) mover.fetch(places[copies].row, bytes.size);
     write_scales(note, item.piece, places, count);
     if (copies > 0) {
       mover.await();
@@ -151,34 +184,41 @@ class Unpack {
   // Lists the token's rows here in pick order, and labels them.
   FERRY_HD i32 find_places(Note<const byte> note, i32 source, Item item, Leg* places) {
     const Shape& shape = call_.header.shape;
-    const i32 me = frame_.lane.rank;
-    const i32 first_seat = call_.reader.seating.first_seat(me);
     const i32 token = frame_.peers[source].ledger.first_here + item.token;
     const i32 first_byte = call_.format.bytes_of(item.piece).first;
-    const bool compact = shape.layout == Layout::compact;
-    const bool labels = item.piece == 0;
-    const bool origins = labels && call_.fresh();
-    const auto is_here = [&](const Pick& pick) { return pick.valid() && pick.rank == me; };
-
-    for (const i32 k : by_lane(agent_, labels ? shape.picks : 0)) {
-      if (is_here(note.picks()[k])) continue;
-      if (compact) label(call_, token, k, -1, 0);
-      if (origins) call_.origins.at<i32>(token, kFirstRow + k) = -1;
-    }
     const i32 count = pack(
-        agent_, shape.picks, 0, [&](i32 k) { return note.picks()[k]; }, is_here,
-        [&](i32 k, const Pick& pick, i32 place) {
-          const i32 row = compact ? token : row_of(call_, frame_, source, pick);
+        agent_, shape.picks, 0,
+        [&](i32 k) {
+          const i32 row = row_here(note.picks()[k], source, token);
+          if (item.piece == 0) label_pick(note.picks()[k], token, k, row);
+          return row;
+        },
+        [](i32 row) { return row >= 0; },
+        [&](i32 k, i32 row, i32 place) {
           places[place] = {.row = call_.out_rows.address(row) + first_byte, .number = row};
-          if (labels) label(call_, row, compact ? k : 0, pick.seat - first_seat, pick.weight);
-          if (!origins) return;
-          call_.origins.at<i32>(token, kFirstRow + k) = row;
-          if (place > 0) return;
+          if (place > 0 || item.piece > 0 || !call_.fresh()) return;
           call_.origins.at<i32>(token, kSourceToken) = source * call_.max_tokens + note.head().token;
-          call_.origins.at<i32>(token, kFirstInRank) = pick.in_rank;
+          call_.origins.at<i32>(token, kFirstInRank) = note.picks()[k].in_rank;
         });
     agent_.sync();
-    return compact ? 1 : count;
+    return shape.layout == Layout::compact ? 1 : count;
+  }
+
+  // -1 for a pick of another rank's expert.
+  [[nodiscard]] FERRY_HD i32 row_here(const Pick& pick, i32 source, i32 token) const {
+    if (!pick.valid() || pick.rank != frame_.lane.rank) return -1;
+    if (call_.header.shape.layout == Layout::compact) return token;
+    const bool ahead = frame_.peers[source].way_in == Way::ahead;
+    return row_of(call_, frame_, pick) + (ahead ? picks_below(frame_, pick.seat, source) : 0);
+  }
+
+  // All of a token's picks take the same stores, so a warp writes whole sectors.
+  FERRY_HD void label_pick(const Pick& pick, i32 token, i32 k, i32 row) {
+    const i32 expert = row < 0 ? -1 : pick.seat - call_.reader.seating.first_seat(frame_.lane.rank);
+    const bool compact = call_.header.shape.layout == Layout::compact;
+    if (compact || row >= 0)
+      label(call_, compact ? token : row, compact ? k : 0, expert, row < 0 ? 0 : pick.weight);
+    if (call_.fresh()) call_.origins.at<i32>(token, kFirstRow + k) = row;
   }
 
   FERRY_HD void write_scales(Note<const byte> note, i32 piece, const Leg* places, i32 count) {
@@ -188,7 +228,7 @@ class Unpack {
       for (const i32 place : below(count)) {
         const Output row = call_.out_scales.of_row(places[place].number);
         for (const i32 i : by_lane(agent_, scales.size)) {
-          row.at<Word>(0, scales.first + i) = note.scales<Word>()[i];
+          store_streaming(row.at<Word>(0, scales.first + i), note.scales<Word>()[i]);
         }
       }
     });

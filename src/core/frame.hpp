@@ -15,7 +15,8 @@
 // An *agent* is a warp, or a CPU thread again. It supplies kLanes, lane(), sync(), vote(bool), the arrays of
 // `Desk`, and a `mover()` that holds one piece of a row at a time:
 //   recycle()                 waits until earlier stores have read the piece and the note
-//   fetch(row, n, reuse), fetch_note(note, n), then await()   take in a piece and a note
+//   fetch(row, n), fetch_note(note, n), then await()   take in a piece and a note
+//   prefetch(row, n), prefetch_word(address)   say what will be read next
 //   sum(terms, count, n, type)   takes in the weighted sum of several pieces
 //   cast(cast)                quantizes the piece that was taken in, and writes its scales
 //   note()                    the note to fill in; fetched_note() is the one that was taken in
@@ -49,15 +50,17 @@ struct Peer {
 struct Tables {
   Peer* peers;
   i32* starts;  // dispatch: an exclusive sum over the rows of all experts, with the total at the end
+  i32* lower;   // dispatch: the picks of each expert by the ranks below this one
   i32* totals;  // dispatch: the picks of each local expert
 
   FERRY_HD Tables(byte* memory, i32 ranks, i32 experts)
       : peers(reinterpret_cast<Peer*>(memory)),
         starts(reinterpret_cast<i32*>(peers + ranks)),
-        totals(starts + experts + 1) {}
+        lower(starts + experts + 1),
+        totals(lower + experts) {}
 
   static constexpr i32 bytes(i32 ranks, i32 experts, i32 local_experts) {
-    return round_up(ranks * i32{sizeof(Peer)} + (experts + 1 + local_experts) * i32{sizeof(i32)}, 128);
+    return round_up(ranks * i32{sizeof(Peer)} + (2 * experts + 1 + local_experts) * i32{sizeof(i32)}, 128);
   }
 };
 

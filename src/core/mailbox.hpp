@@ -29,7 +29,7 @@ struct Report {
 
 // What the host needs to size the outputs of a dispatch.
 struct Tally {
-  bool agreed;
+  u32 agreed;  // released last
   i32 tokens;
   i32 max_tokens;
   i32 expert_counts[kMaxExperts];

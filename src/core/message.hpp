@@ -69,8 +69,11 @@ class Format {
     };
     rings_[static_cast<int>(Way::ahead)] = ring_of(window.ring_bytes(), slot, row_part);
     rings_[static_cast<int>(Way::streamed)] = ring_of(window.streaming_bytes(), slot, row_part);
+    // A short ring of notes stays in the cache and keeps the senders in step. The whole one costs 9% on an
+    // H100.
+    const i64 note_ring = std::max(window.streaming_bytes() / 8, WindowLayout::kMinRingBytes);
     rings_[static_cast<int>(Way::direct)] =
-        ring_of(window.streaming_bytes(), std::max(slot - row_part, WindowLayout::kMinSlotBytes), 0);
+        ring_of(note_ring, std::max(slot - row_part, WindowLayout::kMinSlotBytes), 0);
   }
 
   [[nodiscard]] FERRY_HD i32 pieces() const { return pieces_; }

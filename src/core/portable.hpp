@@ -97,6 +97,16 @@ FERRY_HD bool claim(T& word, T value) {
                                                                  atomics::memory_order_relaxed);
 }
 
+// An ordinary store, of a word that need not stay in the cache.
+template <class T>
+FERRY_HD void store_streaming(T& word, T value) {
+#ifdef __CUDA_ARCH__
+  __stcs(&word, value);
+#else
+  word = value;
+#endif
+}
+
 FERRY_HD int count_ones(u32 bits) {
 #ifdef __CUDA_ARCH__
   return __popc(bits);

@@ -26,6 +26,8 @@ class TokenWalk {
 
   [[nodiscard]] FERRY_HD bool done() const { return next_ >= end_; }
   [[nodiscard]] FERRY_HD Item item() const { return item_at(next_, tokens_); }
+  [[nodiscard]] FERRY_HD bool last() const { return end_ - next_ <= stride_; }
+  [[nodiscard]] FERRY_HD Item upcoming() const { return item_at(next_ + stride_, tokens_); }
   FERRY_HD void advance() { next_ += stride_; }
 
  private:

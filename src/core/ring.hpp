@@ -8,7 +8,7 @@
 
 namespace ferry::core {
 
-// Whether memory will be touched again soon. A ring should stay in the cache while the rows stream past it.
+// Whether what is stored will be read again soon, and should stay in the cache while other rows stream past.
 enum class Reuse : u8 { none, soon };
 
 // One destination or source of the piece that an agent is working on.
@@ -26,7 +26,6 @@ struct Leg {
 struct Term {
   const byte* row;
   float weight;
-  Reuse reuse = Reuse::none;
 };
 
 // A position in one peer's queue: see queues.hpp.
@@ -89,8 +88,7 @@ FERRY_HD Leg incoming(const Frame& frame, const Format& format, i32 rank, i32 pi
           .gate = lane.layout.filled(lane.window, rank, slot),
           .signal = reused ? lane.layout.freed(peer.window, lane.rank, slot) : nullptr,
           .lap = lap,
-          .rank = rank,
-          .reuse = peer.way_in == Way::direct ? Reuse::none : Reuse::soon};
+          .rank = rank};
 }
 
 // The legs that an agent is working on, in its desk.
@@ -173,12 +171,13 @@ class Legs {
 };
 
 // The lanes visit `0 <= k < count`, and those for which `read(k)` is `keep` get consecutive places in that
-// order, from `first`: `put(k, value, place)`. Returns the next place.
+// order, from `first`: `put(k, value, place)`, which sees what `read` wrote up to k. Returns the next place.
 template <class Agent, class Read, class Keep, class Put>
 FERRY_HD i32 pack(Agent& agent, i32 count, i32 first, Read read, Keep keep, Put put) {
   for (const i32 base : Indices(0, count, Agent::kLanes)) {
     const i32 k = base + agent.lane();
-    const auto value = read(k < count ? k : 0);
+    const auto value = k < count ? read(k) : decltype(read(k)){};
+    agent.sync();
     const bool kept = k < count && keep(value);
     const u32 votes = agent.vote(kept);
     if (kept) put(k, value, first + count_ones(votes & ((1U << agent.lane()) - 1)));

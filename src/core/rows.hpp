@@ -31,6 +31,7 @@ FERRY_HD void add_up_counts(Crew& crew, const DispatchCall& call, const Frame& f
   for (const i32 seat : by_thread(crew, shape.experts + 1)) {
     const i32 total = seat < shape.experts ? picks_below(frame, seat, ranks) : 0;
     frame.starts[seat] = shape.layout == Layout::slabs ? total : round_up(total, shape.alignment);
+    if (seat < shape.experts) frame.lower[seat] = picks_below(frame, seat, me);
     if (seat >= first && seat < first + call.local_experts) frame.totals[seat - first] = total;
   }
   // The crew's last threads, so that these loads overlap the ones above.
@@ -55,10 +56,9 @@ FERRY_HD i32 first_row(const DispatchCall& call, const Frame& frame, i32 owner, 
   return frame.starts[seat] - frame.starts[first];
 }
 
-// The row of one of `source`'s picks, in a layout that groups by expert.
-FERRY_HD i32 row_of(const DispatchCall& call, const Frame& frame, i32 source, const Pick& pick) {
-  return first_row(call, frame, pick.rank, pick.seat) + picks_below(frame, pick.seat, source) +
-         pick.in_expert;
+// The row of a pick whose `in_expert` counts those of the lower ranks too.
+FERRY_HD i32 row_of(const DispatchCall& call, const Frame& frame, const Pick& pick) {
+  return first_row(call, frame, pick.rank, pick.seat) + pick.in_expert;
 }
 
 // What a rank's `max_rows` must cover.

@@ -25,7 +25,7 @@ class CpuBackend final : public backend::Backend {
     constexpr i32 kMaxThreads = 256;   // threads sleep, so they need not all have a core
     constexpr i32 kThreadsToFill = 8;  // at 10 GB/s a core, these take a socket's share of memory bandwidth
     return {.fair_share = kMaxThreads,
-            .default_sms = std::clamp(os::usable_cores() / sharing, 1, kThreadsToFill),
+            .filling_sms = std::clamp(os::usable_cores() / sharing, 1, kThreadsToFill),
             .streaming_bytes = i64{1} << 20};
   }
 
@@ -53,7 +53,7 @@ class CpuBackend final : public backend::Backend {
     Crew crew(0, 1, core::table_bytes(call));
     core::run(crew, call);
   }
-  void wait(Stream /*stream*/) override {}
+  void wait(Stream /*stream*/, u32& /*flag*/) override {}
   void wait_for_calls() override {}
   void wait_for_device() override {}
 

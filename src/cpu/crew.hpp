@@ -22,7 +22,9 @@ class Mover {
   static void await() {}
   static void flush() {}
 
-  void fetch(const byte* row, i32 /*bytes*/, core::Reuse /*reuse*/) { row_ = row; }
+  static void prefetch(const byte* /*row*/, i32 /*bytes*/) {}
+  static void prefetch_word(const void* /*word*/) {}
+  void fetch(const byte* row, i32 /*bytes*/) { row_ = row; }
   void fetch_note(const byte* note, i32 /*bytes*/) { fetched_note_ = note; }
   void sum(const core::Term* terms, i32 count, i32 /*bytes*/, Type type) {
     row_ = nullptr;

@@ -91,11 +91,11 @@ class CudaBackend final : public backend::Backend {
       throw InvalidArgument(fmt::format("{} ranks share a GPU of {} SMs, so they cannot all run at once",
                                         sharing, properties_.multiProcessorCount));
     }
-    const char* knob = std::getenv("RING_PCT");
+    constexpr double kRingShare = 0.4;  // of L2. Longer rings fall out of it, and shorter ones stall.
     return {.fair_share = fair_share,
-            .default_sms =
+            .filling_sms =
                 std::min(fair_share, std::max(4, static_cast<i32>(link_bandwidth(link, sharing) / kSmShare))),
-            .streaming_bytes = i64{properties_.l2CacheSize} * (knob ? std::atoi(knob) : 40) / 100 / sharing};
+            .streaming_bytes = static_cast<i64>(properties_.l2CacheSize * kRingShare) / sharing};
   }
 
   std::shared_ptr<Region> reserve(Link link, std::size_t bytes, std::span<const i32> ordinals) override {
@@ -112,13 +112,13 @@ class CudaBackend final : public backend::Backend {
   void copy(void* to, const void* from, std::size_t bytes) override {
     const OnDevice guard(ordinal_);
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, own_stream_.get()), "copy memory");
-    wait(own_stream_.get());
+    wait_for_own_stream();
   }
 
   void zero(void* to, std::size_t bytes) override {
     const OnDevice guard(ordinal_);
     check(cudaMemsetAsync(to, 0, bytes, own_stream_.get()), "clear memory");
-    wait(own_stream_.get());
+    wait_for_own_stream();
   }
 
   [[nodiscard]] std::optional<std::string> foreign(const void* data) const override {
@@ -149,8 +149,16 @@ class CudaBackend final : public backend::Backend {
     enqueue(count_kernel(), call, {.shared_bytes = core::table_bytes(call)}, {stream, 1});
   }
 
-  void wait(Stream stream) override {
-    poll_until([&] { return cudaStreamQuery(static_cast<cudaStream_t>(stream)); });
+  // Asking the driver takes its lock, which would hold up the launches of other threads.
+  void wait(Stream stream, u32& flag) override {
+    poll_until([&] {
+      const auto ask_at = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
+      while (core::load_relaxed(flag) == 0) {
+        if (std::chrono::steady_clock::now() > ask_at)
+          return cudaStreamQuery(static_cast<cudaStream_t>(stream));
+      }
+      return cudaSuccess;
+    });
   }
 
   void wait_for_calls() override {
@@ -201,7 +209,7 @@ class CudaBackend final : public backend::Backend {
   void launch_kernel(const Call& call, backend::Target target) {
     const OnDevice guard(ordinal_);
     auto* const stream = static_cast<cudaStream_t>(target.stream);
-    const Geometry geometry = geometry_of(call, {target.sms, shared_bytes_});
+    const Geometry geometry = geometry_of(call, {target.sms, target.filling_sms, shared_bytes_});
     LaneOrder& order = lanes_[call.lane.index];
     // First, since it may draw the stream into a capture.
     if (target.after) order.follow(stream, static_cast<cudaStream_t>(*target.after));
@@ -217,6 +225,10 @@ class CudaBackend final : public backend::Backend {
     check(cudaLaunchKernel(kernel.function, dim3(target.sms), dim3(kernel.threads), arguments.data(),
                            geometry.shared_bytes, static_cast<cudaStream_t>(target.stream)),
           "launch a kernel");
+  }
+
+  void wait_for_own_stream() const {
+    poll_until([&] { return cudaStreamQuery(own_stream_.get()); });
   }
 
   // CUDA's own waits cannot be interrupted. Like them this spins, until the wait has grown long.

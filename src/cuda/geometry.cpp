@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "core/queues.hpp"
 #include "ferry/error.hpp"
@@ -12,11 +11,6 @@ namespace ferry::gpu {
 namespace {
 
 using core::Duty;
-
-i32 knob(const char* name, i32 value) {
-  const char* text = std::getenv(name);
-  return text ? std::atoi(text) : value;
-}
 
 // What a role asks of a block.
 struct Wish {
@@ -46,6 +40,11 @@ Teams form_teams(const core::Call& call, i32 blocks, const Wish& wish) {
                     call.lane.ranks, call.header.shape.experts));
   }
   return teams;
+}
+
+// Leaves about `most` teams in the grid, and enough that none gets more streams than its desk holds.
+void thin_out(Teams& teams, const core::Call& call, i32 blocks, i32 most) {
+  teams.count = std::min(teams.count, ceil_div(std::max(most, 2 * call.lane.ranks), blocks));
 }
 
 template <class Call>
@@ -87,12 +86,19 @@ Geometry geometry_of(const core::DispatchCall& call, Resources resources) {
     teams.warps = 1;
     return teams;
   };
-  const i32 percent = knob("D_SEND", 50);
   shift_of(geometry, Duty::send).senders = copiers(room, kWarps, sent);
   shift_of(geometry, Duty::receive).receivers = copiers(room, kWarps, received);
-  const Teams senders = copiers(room * percent / 100, kWarps * percent / 100, sent);
-  shift_of(geometry, Duty::both) = {
-      senders, copiers(room - senders.count * senders.bytes, kWarps - senders.count, received)};
+  Shift& both = shift_of(geometry, Duty::both);
+  both.senders = copiers(room / 2, kWarps / 2, sent);
+  both.receivers =
+      copiers(room - both.senders.count * both.senders.bytes, kWarps - both.senders.count, received);
+
+  // More teams than fill the link only queue up, and push each other's rows out of the cache.
+  if (call.header.tokens > both.senders.count * resources.blocks &&
+      call.offer.pool_offset != core::Offer::kStaged) {
+    thin_out(both.senders, call, resources.blocks, 8 * resources.filling_blocks);
+    thin_out(both.receivers, call, resources.blocks, 12 * resources.filling_blocks);
+  }
   return geometry;
 }
 
@@ -107,23 +113,24 @@ Geometry geometry_of(const core::CombineCall& call, Resources resources) {
   const bool presums = !call.pullable && !shape.each_row;
 
   // A team of several warps takes one of a block's 15 named barriers.
+  constexpr i32 kMaxSummers = 8;
+  constexpr i32 kMaxGatherers = 6;
   const auto repliers = [&](i32 bytes, i32 warps) {
     Teams teams = form_teams(call, resources.blocks,
-                             {bytes, warps, presums ? knob("C_SMAX", 8) : warps,
-                              presums ? piece * knob("C_SBUF", 150) / 100 : piece, presums ? least : piece});
+                             {bytes, warps, presums ? kMaxSummers : warps, piece, presums ? least : piece});
     if (!presums) teams.warps = 1;
     return teams;
   };
-  const auto gatherers = [&](i32 bytes, i32 warps) {
-    return form_teams(call, resources.blocks,
-                      {bytes, warps, knob("C_RMAX", 6), piece * knob("C_RBUF", 300) / 100, least});
+  const auto gatherers = [&](i32 bytes, i32 warps, i32 rows_at_once) {
+    return form_teams(call, resources.blocks, {bytes, warps, kMaxGatherers, piece * rows_at_once, least});
   };
   shift_of(geometry, Duty::send).senders = repliers(room, kWarps);
-  shift_of(geometry, Duty::receive).receivers = gatherers(room, kWarps);
-  const Teams senders =
-      repliers(room * knob("C_SEND", presums ? 60 : 45) / 100, knob("C_SWARPS", kWarps / 2));
+  shift_of(geometry, Duty::receive).receivers = gatherers(room, kWarps, 3);
+  // Beside senders, a gatherer takes a token in one round where it can, and so frees its slots soonest.
+  const Teams senders = repliers(room * (presums ? 70 : 50) / 100, kWarps * 2 / 3);
   shift_of(geometry, Duty::both) = {
-      senders, gatherers(room - senders.count * senders.bytes, kWarps - senders.count * senders.warps)};
+      senders, gatherers(room - senders.count * senders.bytes, kWarps - senders.count * senders.warps,
+                         std::min(shape.picks, 6))};
   return geometry;
 }
 

@@ -40,7 +40,8 @@ struct Geometry {
 
 struct Resources {
   i32 blocks;
-  i32 shared_bytes;  // of one block
+  i32 filling_blocks;  // those that fill the link
+  i32 shared_bytes;    // of one block
 };
 
 Geometry geometry_of(const core::DispatchCall& call, Resources resources);

@@ -85,12 +85,21 @@ class Mover {
     fence_buffer();
   }
 
-  __device__ void fetch(const byte* row, i32 bytes, core::Reuse reuse) {
-    load(1, bytes, [&](i32) { return Transfer{team_.buffer(), row, reuse}; });
+  __device__ static void prefetch(const byte* row, i32 bytes) {
+    if (kBulk && lane_id() == 0 && bytes > 0) ptx::bulk_prefetch(row, bytes);
   }
 
+  __device__ static void prefetch_word(const void* word) { ptx::prefetch(word); }
+
+  __device__ void fetch(const byte* row, i32 bytes) {
+    load(1, bytes, [&](i32) { return Transfer{team_.buffer(), row}; });
+  }
+
+  // A bulk copy would wait its turn behind the block's rows.
   __device__ void fetch_note(const byte* note, i32 bytes) {
-    load(1, bytes, [&](i32) { return Transfer{team_.note(), note, core::Reuse::soon}; });
+    for (const i32 i : core::Indices(lane_id(), bytes / 16, kWarp)) {
+      reinterpret_cast<uint4*>(team_.note())[i] = reinterpret_cast<const uint4*>(note)[i];
+    }
   }
 
   __device__ void await() {
@@ -111,9 +120,8 @@ class Mover {
       const i32 room = (team_.buffer_bytes() - done) / (max(count, 1) * kBufferAlignment) * kBufferAlignment;
       const i32 size = min(room, bytes - done);
       const i32 stride = round_up(size, kBufferAlignment);
-      load(count, size, [&](i32 i) {
-        return Transfer{team_.buffer() + done + i * stride, terms[i].row + done, terms[i].reuse};
-      });
+      load(count, size,
+           [&](i32 i) { return Transfer{team_.buffer() + done + i * stride, terms[i].row + done}; });
       await();
       team_.lead_sum({done, stride, static_cast<i32>(terms - team_.terms()), count, type});
       done += size;
@@ -124,15 +132,15 @@ class Mover {
 
   __device__ void store(byte* row, i32 bytes) {
     fence_buffer();
-    for_each(1, [&](i32) { write({team_.buffer(), row, core::Reuse::none}, bytes); });
+    for_each(1, [&](i32) { write(row, team_.buffer(), bytes, core::Reuse::none); });
     if (kBulk) ptx::commit_stores();
   }
 
   __device__ void store(const core::Leg* legs, i32 count, i32 bytes, i32 note_bytes) {
     fence_buffer();
     for_each(count, [&](i32 i) {
-      if (legs[i].row != nullptr) write({team_.buffer(), legs[i].row, legs[i].reuse}, bytes);
-      write({team_.note(), legs[i].note, core::Reuse::soon}, note_bytes);
+      if (legs[i].row != nullptr) write(legs[i].row, team_.buffer(), bytes, legs[i].reuse);
+      write(legs[i].note, team_.note(), note_bytes, core::Reuse::soon);
     });
     if (kBulk) ptx::commit_stores();
   }
@@ -155,7 +163,6 @@ class Mover {
   struct Transfer {
     byte* shared;
     const byte* global;
-    core::Reuse reuse;
   };
 
   // A lane issues a whole bulk copy, and the warp shares each vector copy.
@@ -178,17 +185,16 @@ class Mover {
     for_each(count, [&](i32 i) {
       const Transfer transfer = transfer_of(i);
       if (!kBulk) return vector_load(transfer.shared, transfer.global, bytes);
-      ptx::bulk_load(transfer.shared, transfer.global, bytes, team_.loads(),
-                     ptx::cache_policy(transfer.reuse));
+      ptx::bulk_load(transfer.shared, transfer.global, bytes, team_.loads());
     });
     loading_ += count * bytes;
   }
 
-  __device__ __forceinline__ static void write(Transfer transfer, i32 bytes) {
+  __device__ __forceinline__ static void write(byte* global, const byte* shared, i32 bytes,
+                                               core::Reuse reuse) {
     if (bytes == 0) return;
-    auto* const global = const_cast<byte*>(transfer.global);
-    if (!kBulk) return vector_store(global, transfer.shared, bytes);
-    ptx::bulk_store(global, transfer.shared, bytes, ptx::cache_policy(transfer.reuse));
+    if (!kBulk) return vector_store(global, shared, bytes);
+    ptx::bulk_store(global, shared, bytes, reuse);
   }
 
   Team team_;

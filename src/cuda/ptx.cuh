@@ -26,12 +26,14 @@ __device__ inline void sync_team(i32 number, i32 threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
-__device__ inline u64 cache_policy(core::Reuse reuse) {
-  u64 stream = 0;
-  u64 keep = 0;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(stream));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(keep));
-  return reuse == core::Reuse::soon ? keep : stream;
+__device__ inline void prefetch(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+__device__ inline u64 evict_first() {
+  u64 policy = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
 }
 
 // An mbarrier that one thread arrives at, and that bulk loads report their bytes to.
@@ -53,17 +55,29 @@ __device__ inline void wait_for_phase(u64* barrier, u32 parity) {
 
 // Bulk copies take addresses and sizes that are multiples of 16. CCCL's wrappers take no cache policy.
 
-__device__ inline void bulk_load(byte* shared, const byte* global, i32 bytes, u64* barrier, u64 policy) {
+// No row is read twice, so whatever is loaded may leave the cache first.
+
+__device__ inline void bulk_prefetch(const byte* global, i32 bytes) {
+  FERRY_SM90(asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(global),
+                          "r"(bytes), "l"(evict_first())));
+}
+
+__device__ inline void bulk_load(byte* shared, const byte* global, i32 bytes, u64* barrier) {
   FERRY_SM90(
       asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
                    "[%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
-                   "l"(global), "r"(bytes), "r"(shared_address(barrier)), "l"(policy) : "memory"));
+                   "l"(global), "r"(bytes), "r"(shared_address(barrier)), "l"(evict_first()) : "memory"));
 }
 
-__device__ inline void bulk_store(byte* global, const byte* shared, i32 bytes, u64 policy) {
+__device__ inline void bulk_store(byte* global, const byte* shared, i32 bytes, core::Reuse reuse) {
+  if (reuse == core::Reuse::soon) {
+    FERRY_SM90(
+        cp::cp_async_bulk(cp::space_global, cp::space_shared, global, shared, static_cast<u32>(bytes)));
+    return;
+  }
   FERRY_SM90(asm volatile(
       "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(global),
-      "r"(shared_address(shared)), "r"(bytes), "l"(policy) : "memory"));
+      "r"(shared_address(shared)), "r"(bytes), "l"(evict_first()) : "memory"));
 }
 
 __device__ inline void commit_stores() { FERRY_SM90(cp::cp_async_bulk_commit_group()); }

@@ -215,10 +215,10 @@ class Dispatcher {
 
   const core::Tally& wait_for_counts() {
     core::Tally& tally = call_.lane.mailbox->tally;
-    tally.agreed = false;
+    core::store_relaxed(tally.agreed, 0U);
     turn_.run(call_, {.open = true, .tally = true});
-    backend_.wait(launch_.stream);
-    if (tally.agreed && !engine_.watchdog().halted()) return tally;
+    backend_.wait(launch_.stream, tally.agreed);
+    if (core::load_acquire(tally.agreed) != 0 && !engine_.watchdog().halted()) return tally;
     turn_.end();
     engine_.watchdog().throw_next();
     throw Refused(

@@ -69,11 +69,10 @@ void Engine::connect(const Roster& roster) {
 
 void Engine::settle_sms() {
   capacity_ = backend_->capacity(link(), sharing_);
-  if (options_.sms != 0) capacity_.default_sms = options_.sms;
-  if (capacity_.default_sms > capacity_.fair_share) {
+  if (default_sms() > capacity_.fair_share) {
     throw InvalidArgument(
         fmt::format("{} ranks share its device and must all run at once, which leaves each {} SMs, not {}",
-                    sharing_, capacity_.fair_share, capacity_.default_sms));
+                    sharing_, capacity_.fair_share, default_sms()));
   }
 }
 

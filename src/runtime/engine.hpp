@@ -23,6 +23,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   [[nodiscard]] Link link() const { return fabric_->link(); }
   [[nodiscard]] const core::WindowLayout& layout() const { return fabric_->layout(); }
   [[nodiscard]] i32 sharing() const { return sharing_; }
+  [[nodiscard]] i32 default_sms() const { return options_.sms != 0 ? options_.sms : capacity_.filling_sms; }
   [[nodiscard]] const backend::Capacity& capacity() const { return capacity_; }
 
   [[nodiscard]] backend::Backend& backend() const { return *backend_; }

@@ -111,7 +111,7 @@ void Group::close() noexcept { engine_.reset(); }
 int Group::rank() const { return engine().rank(); }
 int Group::ranks() const { return engine().ranks(); }
 Link Group::link() const { return engine().link(); }
-int Group::default_sms() const { return engine().capacity().default_sms; }
+int Group::default_sms() const { return engine().default_sms(); }
 int Group::max_sms() const { return engine().capacity().fair_share; }
 MemoryUse Group::memory() const { return engine().memory(); }
 std::vector<Traffic> Group::traffic() const { return engine().traffic(); }

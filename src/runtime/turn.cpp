@@ -31,7 +31,7 @@ i32 Turn::choose_sms(i32 preferred) {
   const bool beside_others = engine_.options().sms == 0 && (launch_.lane || mode_ == Mode::split);
   const i32 limit =
       beside_others ? std::max(1, capacity.fair_share / engine_.options().lanes) : capacity.fair_share;
-  return sms_ = std::min(preferred > 0 ? preferred : capacity.default_sms, limit);
+  return sms_ = std::min(preferred > 0 ? preferred : engine_.default_sms(), limit);
 }
 
 bool Turn::sends_ahead(const core::Format& format, i64 messages, bool in_place) const {

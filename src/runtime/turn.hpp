@@ -53,7 +53,7 @@ class Turn {
   template <class Call>
   void run(Call& call, core::Steps steps) {
     call.steps = steps;
-    engine_.backend().launch(&call, {launch_.stream, sms_, launch_.after});
+    engine_.backend().launch(&call, {launch_.stream, sms_, engine_.capacity().filling_sms, launch_.after});
     opened_ = true;
   }
 
