@@ -26,14 +26,17 @@ test-gpu: build
 memcheck: build
 	FERRY_REQUIRE_GPU=1 tools/memcheck $(BUILD)/ferry-tests
 
+# ThreadSanitizer cannot see an order that passes through another process, so it takes the ranks as threads.
 tsan: SANITIZE = thread
+tsan: SKIP = /processes
 asan: SANITIZE = address,undefined
+asan: SKIP = /threads
 tsan asan:
 	@tools/install-packages build
 	cmake -S . -B $(BUILD)-$@ -G Ninja -DFERRY_SANITIZE=$(SANITIZE) -DFERRY_CUDA=OFF -DFERRY_BUILD_PROGRAMS=OFF \
 	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1'
 	cmake --build $(BUILD)-$@ --parallel $$(nproc)
-	setarch -R $(CTEST) --test-dir $(BUILD)-$@ -E '^Cuda/|/Large\.'
+	setarch -R $(CTEST) --test-dir $(BUILD)-$@ -E '^Cuda/|/Large\.|$(SKIP)'
 
 lint: build
 	@tools/install-packages lint

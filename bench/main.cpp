@@ -12,13 +12,16 @@ int main(int argc, char** argv) try {
   if (workload.baseline) baseline = bench::run_baseline(workload, std::span(argv, argc).subspan(1));
 
   const harness::Scenario scenario = bench::scenario_of(workload);
-  const bool ok = harness::launch(workload.ranks, workload.spawn, [&](const Membership& membership) {
+  const auto run = [&](const Membership& membership) {
     bench::Results results = bench::measure(workload, scenario, membership);
     results.lines.insert(results.lines.end(), baseline.begin(), baseline.end());
     if (membership.rank == 0)
       fmt::print("{}", (workload.json ? bench::as_json : bench::as_table)(workload, results));
     return true;
-  });
+  };
+  const bool ok = workload.rendezvous.empty()
+                      ? harness::launch(workload.ranks, workload.spawn, run)
+                      : run(rendezvous(workload.rendezvous, workload.rank, workload.ranks));
   return ok ? 0 : 1;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "ferry-bench: %s\n", error.what());

@@ -81,6 +81,13 @@ void add_method(CLI::App& app, Workload& w) {
       app, "--spawn", {{"threads", harness::Ranks::threads}, {"processes", harness::Ranks::processes}},
       [&](harness::Ranks value) { w.spawn = value; },
       "Default: threads. Processes that share a GPU need MPS");
+  CLI::Option* const rank =
+      app.add_option("--rank", w.rank, "Be this one rank, where a launcher starts them all")
+          ->check(CLI::NonNegativeNumber);
+  app.add_option("--rendezvous", w.rendezvous, "Where such ranks meet: host:port or @name")
+      ->needs(rank)
+      ->needs("--ranks");
+  rank->needs("--rendezvous");
   add_choice<Delivery>(
       app, "--delivery", {{"automatic", Delivery::automatic}, {"staged", Delivery::staged}},
       [&](Delivery value) { w.delivery = value; }, "Default: automatic");
@@ -120,7 +127,7 @@ void fill_defaults(Workload& w, bool decode) {
   settle(w.top_groups, std::min(preset.top_groups, w.groups));
   if (w.layouts.empty()) w.layouts = {Layout::compact, Layout::expanded};
   w.graph = gpu && (w.graph || decode);
-  w.baseline &= !gpu && w.sum_type == Type::bfloat16;
+  w.baseline &= !gpu && w.rendezvous.empty() && w.sum_type == Type::bfloat16;
   w.bounded |= decode || w.graph || w.split;
 
   if (gpu && harness::count_gpus() == 0) throw CLI::ValidationError("--device", "there is no GPU");

@@ -30,6 +30,8 @@ struct Workload {
   bool graph = false;
   bool split = false;
   bool round_once = false;
+  int rank = 0;
+  std::string rendezvous;  // empty: this program starts the ranks
   Delivery delivery = Delivery::automatic;
   int sms = 0;
   int staging_mib = 0;

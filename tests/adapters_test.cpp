@@ -45,6 +45,30 @@ TEST_P(Suite, ARankCanRefuseForItsOwnReason) {
   });
 }
 
+TEST_P(Suite, ARefusedSendHoldsItsLaneLikeThePeers) {
+  run(2, [](Rank& r) {
+    Group group = r.group();
+    const auto bounded = [](std::int64_t seed) {
+      Scenario scenario = scattered({5, 6}, 6, 2, seed);
+      scenario.max_tokens = 6;
+      return scenario;
+    };
+    const Trial second(bounded(1), group, *r.machine);
+    const Trial third(bounded(2), group, *r.machine);
+    const auto send = [&](const Trial& trial) {
+      return group.send_dispatch(trial.tokens(), trial.routing(), r.launch());
+    };
+    Pending first = r.rank == 0 ? group.refuse_send("passed a list for x", r.launch()) : send(second).pending;
+    Sent b = send(second);
+    r.failure_of<Error>(group, 0, [&] { first.receive(); });
+    Sent c = send(third);
+    b.pending.receive();
+    c.pending.receive();
+    second.check(b.received);
+    third.check(c.received);
+  });
+}
+
 TEST_P(Suite, CountsOfPicks) {
   run(3, [](Rank& r) {
     Group group = r.group();
@@ -175,6 +199,27 @@ TEST_P(Suite, AWaitCanBeInterrupted) {
       r.failure_of<Timeout>(group, 1, [&] { group.dispatch(trial.tokens(), trial.routing(), r.launch()); });
     group.reset();
     trial.round_trip(r.launch());
+  });
+}
+
+TEST_P(CpuOnly, AnInterruptedCallThatEndsWellLeavesTheDeadlineAlone) {
+  run(2, [](Rank& r) {
+    bool asked = false;
+    // The peer comes while this rank is being asked, so there is nothing left to wait for.
+    if (r.rank == 0) {
+      r.options.interrupted = [&] {
+        if (std::exchange(asked, true)) return false;
+        r.barrier();
+        r.barrier();
+        throw std::runtime_error("Ctrl-C");
+      };
+    }
+    Group group = r.group();
+    if (r.rank == 1) r.barrier();
+    group.barrier();
+    if (r.rank == 1) r.barrier();
+    if (r.rank == 1) std::this_thread::sleep_for(100ms);
+    group.barrier();
   });
 }
 

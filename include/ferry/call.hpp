@@ -29,7 +29,8 @@ struct Launch {
   std::optional<int> lane = std::nullopt;
   Delivery delivery = Delivery::automatic;
   /// Another stream. Each kernel of the call, a receive aside, first waits for what that one has been given.
-  /// The outputs are then made for that stream: keep them until it has waited for the call.
+  /// The outputs are then made for that stream: keep them until it has waited for the call, as it has if the
+  /// call throws. A null pointer here is the default stream.
   std::optional<Stream> after = std::nullopt;
   /// [R] int64 counters. The call adds the nanoseconds that it waited for each rank to make it.
   std::optional<View> waits = std::nullopt;
@@ -53,8 +54,6 @@ class FERRY_API Pending {
 
   /// Fills the call's outputs, on the stream of the send unless another is given. Later calls do nothing.
   void receive(std::optional<Stream> stream = std::nullopt);
-  /// Whether this rank turned the send down, so that `receive` will throw the reason without waiting.
-  [[nodiscard]] bool refused() const;
 
  private:
   std::unique_ptr<runtime::Receive> receive_;

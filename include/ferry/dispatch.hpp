@@ -84,7 +84,8 @@ struct Route {
   Array table;
   /// [tokens received, K + 2] int32. Column 0 is `source rank * max_tokens + token`, and column 1 is Ferry's
   /// own. Then comes each pick's row here, or -1 where another rank holds the expert. A combine reads those
-  /// rows when it runs, so a caller that moves the rows of an expanded layout may rewrite them.
+  /// rows when it runs, so a caller that moves the rows of an expanded layout may rewrite those that are not
+  /// -1.
   Array origins;
 
   /// These three lie at the start of `table`, each at a multiple of 16 bytes.
@@ -119,9 +120,9 @@ struct Outputs {
 
 /// What `Group::count` fills in.
 struct PickCounts {
-  View tokens_of_ranks;   ///< [R] int32
-  View picks_of_experts;  ///< [E] int32
-  View mask;              ///< [T, R] byte: 1 where the token goes to the rank
+  std::optional<View> tokens_of_ranks = std::nullopt;   ///< [R] int32
+  std::optional<View> picks_of_experts = std::nullopt;  ///< [E] int32
+  std::optional<View> mask = std::nullopt;              ///< [T, R] byte: 1 where the token goes to the rank
 };
 
 struct Received {

@@ -55,7 +55,8 @@ struct GroupOptions {
   std::function<void(std::string_view)> log = nullptr;
   /// Hears of each refusal and timeout at once, perhaps on another thread. It must not call the group.
   std::function<void(const Error&)> on_failure = nullptr;
-  /// Asked about every 20 ms, on a thread that is waiting in a call. True: every deadline passes now.
+  /// Asked about every 20 ms, on a thread that is waiting in a call. It must not call the group. If it
+  /// returns true or throws, the call either ends soon as it would have, or throws `Timeout`.
   std::function<bool()> interrupted = nullptr;
 };
 
@@ -110,9 +111,11 @@ class FERRY_API Group {
 
   /// Holds the stream, or a CPU's caller, until every rank has got here.
   void barrier(const Launch& launch = {});
-  /// Takes the turn of a call that this rank cannot make. Its peers refuse theirs, and it throws
+  /// Takes the turn of a whole call that this rank cannot make. Its peers refuse theirs, and it throws
   /// `InvalidArgument`. `reason` follows "rank N", as in "passed a list for x".
   [[noreturn]] void refuse(std::string_view reason, const Launch& launch = {});
+  /// The same in place of a send. It holds the lane as the peers do, and throws from `receive`.
+  [[nodiscard]] Pending refuse_send(std::string_view reason, const Launch& launch = {});
 
   /// Counts where this rank's tokens would go, with no word to any peer. An id out of range counts as none.
   void count(const Routing& routing, const PickCounts& counts, Stream stream = nullptr);
@@ -122,7 +125,8 @@ class FERRY_API Group {
   [[nodiscard]] Array allocate(Type type, std::int64_t rows, std::int64_t columns, Stream stream = nullptr);
 
   /// Puts expert e on rank `owners[e]`. A rank numbers its experts in the order of their ids. It waits for
-  /// the calls that this group has launched. Keep the result while a graph or another group's call uses it.
+  /// the calls that this group has launched. Keep the result while a graph, a `count` or another group uses
+  /// it.
   [[nodiscard]] Placement place(std::span<const int> owners);
 
   /// Throws the oldest failure that has not been thrown yet. It does not wait for the device.

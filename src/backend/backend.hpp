@@ -78,6 +78,8 @@ class Backend {
 
   // Runs after every earlier launch of the call's lane. One thread at a time launches in a lane.
   virtual void launch(AnyCall call, Target target) = 0;
+  // Has `stream` wait for what `other` has been given. The caller holds the lane.
+  virtual void follow(Stream stream, Stream other, i32 lane) = 0;
   virtual void count(const core::CountCall& call, Stream stream) = 0;
   // Until the device has set `flag`, or the stream is idle.
   virtual void wait(Stream stream, u32& flag) = 0;
@@ -85,29 +87,41 @@ class Backend {
   virtual void wait_for_calls() = 0;
   virtual void wait_for_device() = 0;
 
-  // A thread that waits in any of these calls `poll` about every 20 ms.
-  void set_poll(std::function<void()> poll) { poll_ = std::move(poll); }
+  // A thread that waits in any of these calls `ask` about every 20 ms. Once that says yes, the thread calls
+  // `hurry(true)`, and `hurry(false)` when its wait is over.
+  struct Interrupts {
+    std::function<bool()> ask;
+    std::function<void(bool)> hurry;
+  };
+  void set_interrupts(Interrupts interrupts) { interrupts_ = std::move(interrupts); }
 
  protected:
   // One thread's wait.
   class Vigil {
    public:
-    explicit Vigil(const Backend& backend) : backend_(backend) {}
+    explicit Vigil(const Backend& backend) : interrupts_(backend.interrupts_) {}
+    Vigil(const Vigil&) = delete;
+    Vigil& operator=(const Vigil&) = delete;
+    ~Vigil() {
+      if (interrupted_) interrupts_.hurry(false);
+    }
 
     void tick() {
       const auto now = std::chrono::steady_clock::now();
-      if (!backend_.poll_ || now - polled_ < std::chrono::milliseconds(20)) return;
-      polled_ = now;
-      backend_.poll_();
+      if (!interrupts_.ask || interrupted_ || now - asked_ < std::chrono::milliseconds(20)) return;
+      asked_ = now;
+      interrupted_ = interrupts_.ask();
+      if (interrupted_) interrupts_.hurry(true);
     }
 
    private:
-    const Backend& backend_;
-    std::chrono::steady_clock::time_point polled_ = std::chrono::steady_clock::now();
+    const Interrupts& interrupts_;
+    std::chrono::steady_clock::time_point asked_ = std::chrono::steady_clock::now();
+    bool interrupted_ = false;
   };
 
  private:
-  std::function<void()> poll_;
+  Interrupts interrupts_;
 };
 
 std::unique_ptr<Backend> make_cpu_backend(const GroupOptions& options);

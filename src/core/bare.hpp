@@ -27,7 +27,7 @@ FERRY_HD void run(Crew& crew, const BareCall& call) {
     publish_refusal(crew, call, frame);
   } else {
     publish(crew, frame, {.shape = {.operation = Operation::barrier}}, {});
-    if (compare_headers(crew, frame) == Outcome::halted) return abandon(crew, frame);
+    if (compare_headers(crew, frame, call.waits) == Outcome::halted) return abandon(crew, frame);
   }
   finish(crew, frame);
 }

@@ -120,6 +120,7 @@ struct BareCall {
   Operation operation = Operation::barrier;
   bool refused = false;
   Reason reason{};
+  Output waits{};
 };
 
 // Counts a rank's picks, outside any lane.

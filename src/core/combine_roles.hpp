@@ -42,7 +42,7 @@ class Reply {
       if (!walk_.alone() && !legs_.open()) return false;
       mover.recycle();
       if (shape.weights) write_note(token);
-      load(0, shape.each_row ? 1 : terms_, bytes);
+      load(0, shape.each_row && terms_ > 0 ? 1 : terms_, bytes);
       loaded_ = true;
     }
     if (!legs_.open()) return false;

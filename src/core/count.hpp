@@ -11,7 +11,7 @@ FERRY_HD void run(Crew& crew, const CountCall& call) {
   auto* const tokens_of = reinterpret_cast<i32*>(crew.tables());
   i32* const picks_of = tokens_of + call.ranks;
   for (const i32 i : by_thread(crew, call.ranks + reader.experts)) tokens_of[i] = 0;
-  crew.fill(call.mask.data, byte{0}, i64{call.tokens} * call.ranks);
+  if (call.mask) crew.fill(call.mask.data, byte{0}, i64{call.tokens} * call.ranks);
   crew.sync();
 
   for (const i32 index : by_thread(crew, call.tokens * reader.picks)) {
@@ -22,12 +22,14 @@ FERRY_HD void run(Crew& crew, const CountCall& call) {
     add_relaxed(picks_of[reader.id(token, k)], 1);
     if (pick.last == 0) continue;
     add_relaxed(tokens_of[pick.rank], 1);
-    call.mask.at<u8>(token, pick.rank) = 1;
+    if (call.mask) call.mask.at<u8>(token, pick.rank) = 1;
   }
   crew.sync();
 
-  for (const i32 rank : by_thread(crew, call.ranks)) call.tokens_of_ranks.at<i32>(rank) = tokens_of[rank];
-  for (const i32 id : by_thread(crew, reader.experts)) call.picks_of_experts.at<i32>(id) = picks_of[id];
+  for (const i32 rank : by_thread(crew, call.tokens_of_ranks ? call.ranks : 0))
+    call.tokens_of_ranks.at<i32>(rank) = tokens_of[rank];
+  for (const i32 id : by_thread(crew, call.picks_of_experts ? reader.experts : 0))
+    call.picks_of_experts.at<i32>(id) = picks_of[id];
 }
 
 }  // namespace ferry::core

@@ -82,8 +82,9 @@ FERRY_HD Outcome agree(Crew& crew, const DispatchCall& call, const Frame& frame)
 // Learns where each rank wants its rows.
 template <class Crew>
 FERRY_HD Outcome take_offers(Crew& crew, const DispatchCall& call, const Frame& frame) {
-  if (!await_ranks(crew, frame, Milestone::offered, frame.sequence, Awaited::offer,
-                   [&](i32 rank) { return frame.header(rank).offer_follows; })) {
+  const auto follows = [&](i32 rank) { return frame.header(rank).offer_follows; };
+  if (!await_ranks(crew, frame, Milestone::offered, frame.sequence, Awaited::offer, follows) ||
+      forsaken(crew, frame, follows)) {
     return Outcome::halted;
   }
   const i32 me = frame.lane.rank;

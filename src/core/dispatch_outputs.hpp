@@ -107,11 +107,15 @@ FERRY_HD void post_tally(Crew& crew, const DispatchCall& call, const Frame& fram
 template <class Crew>
 FERRY_HD void spoil(Crew& crew, const DispatchCall& call) {
   label_unused(call, 0, call.out_row_count, crew.thread(), crew.threads());
+  const i32 ranks = call.lane.ranks;
+  for (const i32 pair : by_thread(crew, call.all_rank_ends ? ranks * ranks : 0)) {
+    call.all_rank_ends.at<i32>(pair / ranks, pair % ranks) = 0;
+  }
   if (!call.fresh()) return;
   for (const i32 expert : by_thread(crew, call.local_experts)) {
     call.expert_counts[expert] = call.expert_ends[expert] = 0;
   }
-  for (const i32 rank : by_thread(crew, call.lane.ranks)) call.rank_ends[rank] = 0;
+  for (const i32 rank : by_thread(crew, ranks)) call.rank_ends[rank] = 0;
   if (crew.thread() == 0) call.ledger.stamp() = 0;
 }
 

@@ -133,8 +133,8 @@ FERRY_HD void describe_mismatch(const Frame& frame, Report& report) {
 template <class Crew>
 FERRY_HD void time_headers(Crew& crew, const Frame& frame, Output waits) {
   using Idler = typename Crew::Idler;
+  const u64 start = Idler::now_ns();
   for (const i32 rank : by_thread(crew, frame.lane.ranks)) {
-    const u64 start = Idler::now_ns();
     u64 last_poll = start;
     await<Idler>(frame, {Awaited::header, rank}, [&] {
       // Taken here, since the lanes of a warp leave the loop together.

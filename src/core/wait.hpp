@@ -43,11 +43,10 @@ class Patience {
 template <class Idler, class Arrived>
 FERRY_HD bool await(const Frame& frame, Stall stall, Arrived arrived) {
   Patience<Idler> patience(frame);
-  while (!arrived()) {
-    if (!patience.pause()) {
-      give_up(frame, stall);
-      return false;
-    }
+  for (bool patient = true; !arrived(); patient = patience.pause()) {
+    if (patient) continue;
+    give_up(frame, stall);
+    return false;
   }
   return true;
 }

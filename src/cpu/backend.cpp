@@ -49,6 +49,7 @@ class CpuBackend final : public backend::Backend {
   void launch(backend::AnyCall call, backend::Target target) override {
     std::visit([&](const auto* which) { run(*which, target.sms); }, call);
   }
+  void follow(Stream /*stream*/, Stream /*other*/, i32 /*lane*/) override {}
   void count(const core::CountCall& call, Stream /*stream*/) override {
     Crew crew(0, 1, core::table_bytes(call));
     core::run(crew, call);

@@ -144,6 +144,11 @@ class CudaBackend final : public backend::Backend {
     std::visit([&](const auto* which) { launch_kernel(*which, target); }, call);
   }
 
+  void follow(Stream stream, Stream other, i32 lane) override {
+    const OnDevice guard(ordinal_);
+    lanes_[lane].follow(static_cast<cudaStream_t>(stream), static_cast<cudaStream_t>(other));
+  }
+
   void count(const core::CountCall& call, Stream stream) override {
     const OnDevice guard(ordinal_);
     enqueue(count_kernel(), call, {.shared_bytes = core::table_bytes(call)}, {stream, 1});

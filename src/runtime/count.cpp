@@ -24,7 +24,8 @@ void count(Engine& engine, const Routing& routing, const PickCounts& counts, Str
       .picks_of_experts =
           output(backend, counts.picks_of_experts, {"picks_of_experts", {Type::int32}, routing.experts, 1}),
       .mask = output(backend, counts.mask, {"mask", {Type::byte}, picks.rows, ranks, false, true})};
-  if (picks.rows > 1 && call.mask.row_stride != ranks) throw Objection("passed a mask with gaps");
+  if (counts.mask && picks.rows > 1 && call.mask.row_stride != ranks)
+    throw Objection("passed a mask with gaps");
   backend.count(call, stream);
 } catch (const Objection& objection) {
   throw InvalidArgument(fmt::format("ferry: rank {0}: count: rank {0} {1}", engine.rank(), objection.what()),

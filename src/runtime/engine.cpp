@@ -42,9 +42,15 @@ Engine::Engine(Membership membership, GroupOptions options, const MakeBackend& m
     watchdog_.emplace(rank(), mailboxes_, options_);
   });
   if (!options_.interrupted) return;
-  backend_->set_poll([this] {
-    if (options_.interrupted()) set_deadline({});
-  });
+  const auto ask = [this] {
+    try {
+      return options_.interrupted();
+    } catch (...) {  // nothing may unwind through a running call
+      return true;
+    }
+  };
+  backend_->set_interrupts(
+      {ask, [this](bool hurry) { set_deadline(hurry ? std::chrono::milliseconds(0) : options_.timeout); }});
 }
 
 Engine::~Engine() {
@@ -164,7 +170,6 @@ void Engine::reset() {
                      std::span(finished).size_bytes());
     }
     backend_->zero(halted_, sizeof(u32));
-    set_deadline(options_.timeout);
     pool_->reclaim();
     lanes_->drop_pending();
     watchdog_->clear();

@@ -28,8 +28,6 @@ void Pending::receive(std::optional<Stream> stream) {
   if (const auto receive = std::move(receive_)) receive->run(stream)->watchdog().throw_next();
 }
 
-bool Pending::refused() const { return receive_ && receive_->refused(); }
-
 Group::Group(Membership membership, GroupOptions options) {
   const auto make = options.device == Device::cuda ? backend::make_cuda_backend : backend::make_cpu_backend;
   engine_ = std::make_shared<runtime::Engine>(std::move(membership), std::move(options), make);
@@ -40,24 +38,17 @@ Group::~Group() = default;
 
 Received Group::dispatch(const Tokens& tokens, const Routing& routing, const Launch& launch,
                          const Outputs& outputs) {
-  Sent sent = runtime::dispatch(engine(), tokens, routing, launch, outputs, Mode::whole);
-  check();
-  return std::move(sent.received);
+  return runtime::dispatch(engine(), tokens, routing, launch, outputs, Mode::whole).received;
 }
 
 Received Group::redispatch(const Tokens& tokens, const Route& route, const Launch& launch,
                            const Outputs& outputs) {
-  Sent sent = runtime::redispatch(engine(), tokens, route, launch, outputs, Mode::whole);
-  check();
-  return std::move(sent.received);
+  return runtime::redispatch(engine(), tokens, route, launch, outputs, Mode::whole).received;
 }
 
 void Group::combine(const ExpertRows& rows, const Route& route, const Sum& sum, const Launch& launch) {
   runtime::combine(engine(), rows, route, sum, launch, Mode::whole);
-  check();
 }
-
-// A send leaves earlier refusals to its receive: throwing here would force it to wait for the peers.
 
 Sent Group::send_dispatch(const Tokens& tokens, const Routing& routing, const Launch& launch,
                           const Outputs& outputs) {
@@ -77,13 +68,20 @@ Pending Group::send_combine(const ExpertRows& rows, const Route& route, const Su
 void Group::barrier(const Launch& launch) {
   runtime::Turn turn(engine(), core::Operation::barrier, launch, Mode::whole);
   core::BareCall call{.lane = turn.lane()};
-  turn.take([&] { return turn.complete(call, nullptr); });
-  check();
+  turn.take([&] {
+    call.waits = turn.waits();
+    return turn.complete(call, nullptr);
+  });
 }
 
 void Group::refuse(std::string_view reason, const Launch& launch) {
   runtime::Turn turn(engine(), core::Operation::unknown, launch, Mode::whole);
   std::rethrow_exception(turn.publish_refusal(runtime::Objection("{}", reason)));
+}
+
+Pending Group::refuse_send(std::string_view reason, const Launch& launch) {
+  return runtime::Turn(engine(), core::Operation::unknown, launch, Mode::split)
+      .refuse(runtime::Objection("{}", reason));
 }
 
 void Group::count(const Routing& routing, const PickCounts& counts, Stream stream) {

@@ -10,15 +10,12 @@ class Receive {
   using Work = std::function<void(Engine&, Stream)>;
 
   // Keeps the lane until `work` has run.
-  Receive(Engine& engine, Lanes::Hold& hold, Stream stream, Work work, bool refused)
+  Receive(Engine& engine, Lanes::Hold& hold, Stream stream, Work work)
       : engine_(engine.weak_from_this()),
         lane_(hold.index()),
         ticket_(hold.keep()),
         stream_(stream),
-        work_(std::move(work)),
-        refused_(refused) {}
-
-  [[nodiscard]] bool refused() const { return refused_; }
+        work_(std::move(work)) {}
 
   // Returns the engine, whose watchdog has any failure of the call.
   [[nodiscard]] std::shared_ptr<Engine> run(std::optional<Stream> stream) const {
@@ -35,7 +32,6 @@ class Receive {
   u64 ticket_;
   Stream stream_;
   Work work_;
-  bool refused_;
 };
 
 }  // namespace ferry::runtime

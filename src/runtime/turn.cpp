@@ -91,11 +91,16 @@ Pending Turn::refuse(const std::exception& error) {
   const std::exception_ptr failure = publish_refusal(error);
   if (mode_ == Mode::whole || capturing()) std::rethrow_exception(failure);
   // The peers hold this lane until they receive, so this rank does too.
-  return pending([failure](Engine& engine, Stream) { engine.watchdog().add(failure); }, true);
+  return pending([failure](Engine& engine, Stream) { engine.watchdog().add(failure); });
 }
 
-Pending Turn::pending(Receive::Work work, bool refused) {
-  return Pending(std::make_unique<Receive>(engine_, hold_, launch_.stream, std::move(work), refused));
+// A call that throws lets go of its arrays, which go back to the stream that it follows.
+void Turn::rejoin() {
+  if (opened_ && launch_.after) engine_.backend().follow(*launch_.after, launch_.stream, hold_.index());
+}
+
+Pending Turn::pending(Receive::Work work) {
+  return Pending(std::make_unique<Receive>(engine_, hold_, launch_.stream, std::move(work)));
 }
 
 }  // namespace ferry::runtime

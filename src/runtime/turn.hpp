@@ -20,8 +20,13 @@ class Turn {
   Pending take(Work work) {
     try {
       check_range("lane", launch_.lane.value_or(0), 0, engine_.options().lanes - 1);
-      return work();
+      Pending pending = work();
+      end();
+      // A send leaves earlier refusals to its receive: throwing here would force it to wait for the peers.
+      if (mode_ == Mode::whole) engine_.watchdog().throw_next();
+      return pending;
     } catch (const std::exception& error) {
+      rejoin();
       if (ended_) throw;
       return refuse(error);
     }
@@ -30,12 +35,16 @@ class Turn {
   // Tells the peers why this rank cannot make the call, and returns what it is to throw.
   [[nodiscard]] std::exception_ptr publish_refusal(const std::exception& error);
 
+  // Publishes the refusal. A whole call then throws it, and a split one leaves that to its receive.
+  Pending refuse(const std::exception& error);
+
   // The device has ended the call, so whatever is thrown from now on is no news to the peers.
   void end() { ended_ = true; }
 
   // A stream that is to wait for one in a capture joins that capture.
   [[nodiscard]] bool capturing() const {
-    return engine_.backend().capturing(launch_.after.value_or(launch_.stream));
+    return engine_.backend().capturing(launch_.stream) ||
+           (launch_.after && engine_.backend().capturing(*launch_.after));
   }
 
   [[nodiscard]] core::Output waits() const;
@@ -69,8 +78,8 @@ class Turn {
   }
 
  private:
-  Pending refuse(const std::exception& error);
-  Pending pending(Receive::Work work, bool refused = false);
+  void rejoin();
+  Pending pending(Receive::Work work);
 
   Engine& engine_;
   core::Operation operation_;

@@ -47,6 +47,7 @@ class IsolatedBackend final : public backend::Backend {
   [[nodiscard]] bool capturing(Stream) const override { return false; }
   void launch(backend::AnyCall, backend::Target) override { ADD_FAILURE(); }
   void count(const core::CountCall&, Stream) override { ADD_FAILURE(); }
+  void follow(Stream, Stream, i32) override {}
   void wait(Stream, u32&) override {}
   void wait_for_calls() override {}
   void wait_for_device() override {}
