@@ -11,7 +11,8 @@ void take_arrays(core::CombineCall& call, const backend::Backend& backend, const
                  const Route& route, const Sum& sum) {
   const bool compact = route.layout == Layout::compact;
   if (compact && sum.weights) {
-    throw Objection("passed Sum::weights with the compact layout, whose rows each stand for several picks");
+    throw Objection(
+        "passed weights by token with the compact layout, whose rows each stand for several picks");
   }
   if (rows.pick_values.has_value() != sum.pick_values.has_value()) {
     throw Objection("passed only one of ExpertRows::pick_values and Sum::pick_values");
@@ -47,7 +48,7 @@ void take_arrays(core::CombineCall& call, const backend::Backend& backend, const
   shape.each_row = !compact && (sum.round_once || sum.weights);
   if (rows.weights && !compact && shape.each_row) {
     throw Objection(
-        "passed ExpertRows::weights where every row travels, which would round twice; pass Sum::weights");
+        "passed weights by row where every row travels, which would round twice; pass them by token");
   }
   call.pullable = compact && !rows.weights;
 }

@@ -1,0 +1,89 @@
+// Makes a tensor for each array that a dispatch asks for.
+#pragma once
+
+#include "group.hpp"
+#include "waiting.hpp"
+
+namespace ferry::python {
+
+class OutputMaker {
+ public:
+  OutputMaker(const Torch& torch, const TokenArguments& arguments, const Tokens& tokens,
+              const OutputArguments& outputs)
+      : torch_(torch), arguments_(arguments), tokens_(tokens), outputs_(outputs) {}
+
+  // The tensors own the memory, and whoever makes the call keeps them.
+  Allocator allocator() {
+    return [this](std::size_t bytes, Part part, const Route& route) {
+      return with_gil([&] {
+        const nb::object& tensor = made_.at(static_cast<int>(part)) = make(bytes, part, route);
+        if (outputs_.zeroed && (part == Part::rows || part == Part::scales || part == Part::weights))
+          tensor.attr("zero_")();
+        return std::shared_ptr<void>(std::shared_ptr<void>(), torch_.data_of(tensor));
+      });
+    };
+  }
+
+  [[nodiscard]] nb::object operator[](Part part) const {
+    const nb::object& tensor = made_.at(static_cast<int>(part));
+    return tensor.is_valid() ? tensor : nb::none();
+  }
+
+ private:
+  [[nodiscard]] nb::object make(std::size_t bytes, Part part, const Route& route) const {
+    const nb::handle int32 = torch_.dtype_of(Type::int32);
+    const bool compact = route.layout == Layout::compact;
+    const auto labels = [&] { return compact ? shape_of(route, route.picks) : shape_of(route); };
+    switch (part) {
+      case Part::table:
+        return torch_.empty(nb::int_(route.table_words()), int32);
+      case Part::origins:
+        return torch_.empty(nb::make_tuple(bytes / sizeof(std::int32_t) / (route.picks + 2), route.picks + 2),
+                            int32);
+      case Part::rows:
+        return make_rows(route);
+      case Part::scales:
+        return make_scales(route);
+      case Part::experts:
+        return torch_.empty(labels(), compact ? torch_.dtype_of(route.id_type) : int32);
+      case Part::weights:
+        break;
+    }
+    return torch_.empty(labels(), torch_.dtype_of(Type::float32));
+  }
+
+  [[nodiscard]] nb::object make_rows(const Route& route) const {
+    const nb::object dtype = casts() ? nb::borrow(torch_.fp8()) : torch_.dtype_of(arguments_.x);
+    const nb::tuple shape = shape_of(route, tokens_.rows.columns);
+    return outputs_.make_rows.is_none() ? torch_.empty(shape, dtype) : outputs_.make_rows(shape, dtype);
+  }
+
+  [[nodiscard]] nb::object make_scales(const Route& route) const {
+    const bool packed = tokens_.quantizer == Quantizer::fp8_ue8m0;
+    const std::int64_t covered = packed ? 512 : 128;
+    const std::int64_t columns =
+        tokens_.scales ? tokens_.scales->columns : (tokens_.rows.columns + covered - 1) / covered;
+    const nb::object dtype = casts() ? nb::borrow(torch_.dtype_of(packed ? Type::int32 : Type::float32))
+                                     : torch_.dtype_of(arguments_.scales);
+    if (!outputs_.column_major) return torch_.empty(shape_of(route, columns), dtype);
+    const nb::tuple strides = route.layout == Layout::slabs
+                                  ? nb::make_tuple(columns * route.slab_rows, 1, route.slab_rows)
+                                  : nb::make_tuple(1, (route.rows + 3) / 4 * 4);
+    return torch_.empty(shape_of(route, columns), strides, dtype);
+  }
+
+  [[nodiscard]] bool casts() const { return tokens_.quantizer != Quantizer::none; }
+
+  static nb::tuple shape_of(const Route& route, auto... columns) {
+    return route.layout == Layout::slabs ? nb::make_tuple(route.local_experts, route.slab_rows, columns...)
+                                         : nb::make_tuple(route.rows, columns...);
+  }
+
+  const Torch& torch_;
+  const TokenArguments& arguments_;
+  const Tokens& tokens_;
+  const OutputArguments& outputs_;
+  std::array<nb::object, static_cast<int>(Part::weights) + 1> made_;
+};
+
+}  // namespace ferry::python

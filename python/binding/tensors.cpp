@@ -1,0 +1,132 @@
+#include "tensors.hpp"
+
+#include <algorithm>
+#include <climits>
+
+namespace ferry::python {
+namespace {
+
+nb::object interned(const char* text) { return nb::steal(PyUnicode_InternFromString(text)); }
+
+std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
+std::string kind_of(nb::handle object) {
+  return object.is_none() ? "None" : "a " + text_of(object.type().attr("__name__"));
+}
+
+std::int64_t item(nb::handle tuple, int index) {
+  return PyLong_AsLongLong(PyTuple_GetItem(tuple.ptr(), index));
+}
+
+nb::object call(nb::handle function, std::span<PyObject* const> arguments, nb::handle keywords) {
+  PyObject* const result =
+      PyObject_Vectorcall(function.ptr(), arguments.data(), arguments.size() - 2, keywords.ptr());
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+}  // namespace
+
+Torch::Torch(nb::object device, std::map<std::string, std::string, std::less<>> names)
+    : device_(std::move(device)),
+      names_(std::move(names)),
+      data_ptr_(interned("data_ptr")),
+      device_name_(interned("device")),
+      dtype_(interned("dtype")),
+      shape_(interned("shape")),
+      stride_(interned("stride")),
+      keywords_(nb::make_tuple(dtype_, device_name_)) {
+  std::ranges::transform(std::array{"bool", "int32", "int64", "float16", "bfloat16", "float32"},
+                         dtypes_.begin(), [&](const char* name) -> nb::object { return torch_.attr(name); });
+}
+
+const char* Torch::name_of(const char* name) const {
+  const auto found = names_.find(std::string_view(name));
+  return found == names_.end() ? name : found->second.c_str();
+}
+
+Type Torch::type_of(nb::handle tensor, const Wanted& wanted) const {
+  const nb::object dtype = dtype_of(tensor);
+  for (const Type type : wanted.types) {
+    if (dtype.is(dtype_of(type))) return type;
+  }
+  if (wanted.types.size() > 0) {
+    std::string expected;
+    for (const Type type : wanted.types)
+      expected += (expected.empty() ? "" : " or ") + text_of(dtype_of(type));
+    throw Complaint("passed {} of dtype {}; expected {}", name_of(wanted.name), text_of(dtype), expected);
+  }
+  const auto* const known = std::ranges::find_if(dtypes_, [&](nb::handle other) { return dtype.is(other); });
+  if (known != dtypes_.end()) return static_cast<Type>(known - dtypes_.begin());
+  // Ferry only carries the others, so any type of their size will do.
+  const int size = nb::cast<int>(dtype.attr("itemsize"));
+  for (const Type type : {Type::byte, Type::float16, Type::int32, Type::int64}) {
+    if (size_of(type) == size) return type;
+  }
+  throw Complaint("passed {} of dtype {}; expected at most 8 bytes an element", name_of(wanted.name),
+                  text_of(dtype));
+}
+
+View Torch::view(nb::handle tensor, const Wanted& wanted) const {
+  const char* const name = name_of(wanted.name);
+  if (!nb::isinstance(tensor, tensor_))
+    throw Complaint("passed {} for {}; expected a tensor", kind_of(tensor), name);
+  if (const nb::object device = tensor.attr(device_name_); !device.equal(device_)) {
+    throw Complaint("passed {} on device {}; expected {}", name, text_of(device), text_of(device_));
+  }
+  const Type type = type_of(tensor, wanted);
+  const nb::object shape = tensor.attr(shape_);
+  const int dimensions = wanted.dimensions + (wanted.slab_rows ? 1 : 0);
+  if (PyTuple_Size(shape.ptr()) != dimensions) {
+    throw Complaint("passed {} of shape {}; expected {} dimension{}", name, text_of(nb::list(shape)),
+                    dimensions, dimensions > 1 ? "s" : "");
+  }
+  const nb::object strides = tensor.attr(stride_)();
+  View view{data_of(tensor), type, item(shape, 0), 1, item(strides, 0), 1, name};
+  if (wanted.dimensions == 2) {
+    view.columns = item(shape, dimensions - 1);
+    view.column_stride = item(strides, dimensions - 1);
+  }
+  if (!wanted.slab_rows) return view;
+
+  const std::int64_t rows = item(shape, 1);
+  if (rows != *wanted.slab_rows) {
+    throw Complaint("passed {} of shape {}; expected slabs of {} rows", name, text_of(nb::list(shape)),
+                    *wanted.slab_rows);
+  }
+  if (view.rows > 1 && rows > 1 && view.row_stride != rows * item(strides, 1)) {
+    throw Complaint("passed {} with strides {}; expected no gaps between its slabs", name, text_of(strides));
+  }
+  view.rows *= rows;
+  if (rows > 1) view.row_stride = item(strides, 1);
+  return view;
+}
+
+std::optional<View> Torch::optional_view(nb::handle tensor, const Wanted& wanted) const {
+  if (tensor.is_none()) return std::nullopt;
+  return view(tensor, wanted);
+}
+
+std::int64_t Torch::integer(nb::handle value, const char* name) const {
+  std::int64_t number = 0;
+  if (nb::try_cast(value, number)) return number;
+  throw Complaint("passed {} for {}; expected an integer of at most 64 bits", nb::repr(value).c_str(),
+                  name_of(name));
+}
+
+int Torch::small_integer(nb::handle value, const char* name) const {
+  const std::int64_t number = integer(value, name);
+  if (number >= INT_MIN && number <= INT_MAX) return static_cast<int>(number);
+  throw Complaint("passed {} for {}; expected an integer of at most 32 bits", number, name_of(name));
+}
+
+nb::object Torch::empty(nb::handle shape, nb::handle dtype) const {
+  return call(empty_, std::array{shape.ptr(), dtype.ptr(), device_.ptr()}, keywords_);
+}
+
+nb::object Torch::empty(nb::handle shape, nb::handle strides, nb::handle dtype) const {
+  return call(empty_strided_, std::array{shape.ptr(), strides.ptr(), dtype.ptr(), device_.ptr()}, keywords_);
+}
+
+void* Torch::data_of(nb::handle tensor) const { return PyLong_AsVoidPtr(tensor.attr(data_ptr_)().ptr()); }
+
+}  // namespace ferry::python

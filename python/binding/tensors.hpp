@@ -1,0 +1,70 @@
+// torch's tensors, read and made through its Python interface. So the extension needs no libtorch, and one
+// build serves every version.
+#pragma once
+
+#include <fmt/format.h>
+#include <nanobind/nanobind.h>
+
+#include <initializer_list>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "ferry/array.hpp"
+
+namespace ferry::python {
+
+namespace nb = nanobind;
+
+// What is wrong with an argument, in words that follow "rank N".
+class Complaint : public std::runtime_error {
+ public:
+  template <class... Args>
+  explicit Complaint(fmt::format_string<Args...> format, Args&&... args)
+      : std::runtime_error(fmt::format(format, std::forward<Args>(args)...)) {}
+};
+
+// What an argument must be.
+struct Wanted {
+  const char* name;
+  int dimensions = 2;                                    // 1: a column
+  std::initializer_list<Type> types = {};                // none: any, and `byte` stands for bool
+  std::optional<std::int64_t> slab_rows = std::nullopt;  // if set, the rows are two dimensions
+};
+
+class Torch {
+ public:
+  // `names` says what the caller calls the arguments, where it has other words for them.
+  Torch(nb::object device, std::map<std::string, std::string, std::less<>> names);
+
+  [[nodiscard]] View view(nb::handle tensor, const Wanted& wanted) const;
+  [[nodiscard]] std::optional<View> optional_view(nb::handle tensor, const Wanted& wanted) const;
+  [[nodiscard]] std::int64_t integer(nb::handle value, const char* name) const;
+  [[nodiscard]] int small_integer(nb::handle value, const char* name) const;
+
+  [[nodiscard]] nb::object empty(nb::handle shape, nb::handle dtype) const;
+  [[nodiscard]] nb::object empty(nb::handle shape, nb::handle strides, nb::handle dtype) const;
+
+  [[nodiscard]] void* data_of(nb::handle tensor) const;
+  [[nodiscard]] nb::object dtype_of(nb::handle tensor) const { return tensor.attr(dtype_); }
+  [[nodiscard]] nb::handle dtype_of(Type type) const { return dtypes_.at(static_cast<int>(type)); }
+  [[nodiscard]] nb::handle fp8() const { return fp8_; }
+
+ private:
+  [[nodiscard]] const char* name_of(const char* name) const;
+  [[nodiscard]] Type type_of(nb::handle tensor, const Wanted& wanted) const;
+
+  nb::object device_;
+  std::map<std::string, std::string, std::less<>> names_;
+  nb::module_ torch_ = nb::module_::import_("torch");
+  nb::object tensor_ = torch_.attr("Tensor");
+  nb::object empty_ = torch_.attr("empty");
+  nb::object empty_strided_ = torch_.attr("empty_strided");
+  nb::object fp8_ = torch_.attr("float8_e4m3fn");
+  std::array<nb::object, 6> dtypes_;  // by `Type`
+  // Interned once, since a call reads some fifty attributes.
+  nb::object data_ptr_, device_name_, dtype_, shape_, stride_, keywords_;
+};
+
+}  // namespace ferry::python

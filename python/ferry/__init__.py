@@ -1,0 +1,21 @@
+"""Expert-parallel dispatch and combine for Mixture-of-Experts models."""
+
+from ferry import _core
+from ferry._errors import Error, InvalidArgument, Refused, SystemFailure, Timeout
+from ferry._group import Group, MemoryUse, Received
+from ferry._route import Placement, Route
+
+__version__ = _core.VERSION
+
+__all__ = [
+    "Error",
+    "Group",
+    "InvalidArgument",
+    "MemoryUse",
+    "Placement",
+    "Received",
+    "Refused",
+    "Route",
+    "SystemFailure",
+    "Timeout",
+]

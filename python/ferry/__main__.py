@@ -1,0 +1,48 @@
+"""The `ferry` command."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+import ferry
+
+_PACKAGE = Path(ferry._core.__file__).parent
+
+
+def _bench(flags: list[str]) -> NoReturn:
+    program = _PACKAGE / "ferry-bench"
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        job = "-".join(os.environ.get(name, "") for name in ("TORCHELASTIC_RUN_ID", "MASTER_PORT"))
+        place = ["--rank", os.environ["RANK"], "--ranks", os.environ["WORLD_SIZE"]]
+        flags = [*flags, *place, "--rendezvous", f"@ferry-bench-{job[-64:]}"]
+    os.execv(program, [program.name, *flags])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="ferry", description=ferry.__doc__)
+    parser.add_argument("--version", action="version", version=ferry.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("compat-path", help="print the folder to put first in PYTHONPATH, for Ferry's deep_ep")
+    commands.add_parser("bench", add_help=False, help="check and time the calls, alone or under torchrun")
+    doctor = commands.add_parser("doctor", help="look this machine over, and try a round trip")
+    doctor.add_argument("--ranks", type=int, help="default: one for each GPU, and at least 2")
+    arguments, rest = parser.parse_known_args()
+
+    if arguments.command == "bench":
+        _bench(rest)
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if arguments.command == "compat-path":
+        print(Path(__file__).parent / "compat")
+        return 0
+    if arguments.ranks is not None and arguments.ranks < 1:
+        parser.error("--ranks must be at least 1")
+    from ferry._doctor import examine  # noqa: PLC0415
+
+    return examine(arguments.ranks)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

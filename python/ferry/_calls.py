@@ -1,0 +1,110 @@
+"""The native calls, on tensors and integers alone. `_ops` wraps them for autograd and the compiler."""
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ferry import _core
+from ferry._engine import Engine
+from ferry._errors import InvalidArgument
+from ferry._route import CORE_LAYOUTS, Placement, Shape, core_route
+
+QUANTIZERS = {None if kind is _core.Quantizer.none else kind.name: kind for kind in _core.Quantizer}
+
+# A custom op cannot take an object, so it takes a group's number.
+engines: "weakref.WeakValueDictionary[int, Engine]" = weakref.WeakValueDictionary()
+
+
+def engine_of(group: int) -> Engine:
+    engine = engines.get(group)
+    if engine is None:
+        raise InvalidArgument("ferry: the group is gone; keep it until the backward pass is over")
+    return engine
+
+
+def _outputs(engine: Engine, shape: Shape, zero: bool, column_major: bool, experts: bool) -> _core.Outputs:
+    zeroed = zero and shape.leaves_rows_unused()
+    maker = engine.row_maker(exact=shape.max_tokens == 0)
+    return _core.Outputs(maker, zeroed, bool(zero and not zeroed), bool(column_major), experts)
+
+
+def dispatch(
+    x: Tensor,
+    picks: Tensor,
+    weights: Tensor | None,
+    scales: Tensor | None,
+    group: int,
+    shape: Shape,
+    max_rows: int,
+    quantize: str | None,
+    column_major: bool,
+    zero: bool,
+) -> _core.Dispatched:
+    engine = engine_of(group)
+    routing = _core.Routing(
+        picks,
+        shape.experts,
+        CORE_LAYOUTS[shape.layout],
+        shape.alignment,
+        shape.max_tokens,
+        max_rows,
+        False,
+        Placement._table_of(shape.placement),
+    )
+    return engine.core.dispatch(
+        _core.Tokens(x, scales, weights, QUANTIZERS[quantize]),
+        routing,
+        _core.Launch(engine.stream(), None, shape.sms),
+        _outputs(engine, shape, zero, column_major, experts=True),
+    )
+
+
+def redispatch(
+    x: Tensor,
+    weights: Tensor | None,
+    table: Tensor,
+    origins: Tensor,
+    group: int,
+    shape: Shape,
+    sizes: Sequence[int],
+    zero: bool,
+    sms: int,
+) -> _core.Dispatched:
+    engine = engine_of(group)
+    return engine.core.redispatch(
+        _core.Tokens(x, None, weights),
+        core_route(table, origins, shape, sizes),
+        _core.Launch(engine.stream(), None, sms),
+        _outputs(engine, shape, zero, column_major=False, experts=False),
+    )
+
+
+def combine(
+    rows: Tensor,
+    weights: Tensor | None,
+    token_weights: Tensor | None,
+    values: Tensor | None,
+    bias: Tensor | None,
+    table: Tensor,
+    origins: Tensor,
+    group: int,
+    shape: Shape,
+    sizes: Sequence[int],
+    round_once: bool,
+    sms: int,
+) -> _core.Combined:
+    engine = engine_of(group)
+    # The engine also takes other numbers of rows, for callers that move them. Here that is always a mistake.
+    if isinstance(rows, torch.Tensor) and list(rows.shape[:-1]) != list(sizes[1:]):
+        expected = ", ".join(map(str, sizes[1:]))
+        engine.refuse(f"passed rows of shape {list(rows.shape)}; expected [{expected}, any], as it received")
+    return engine.core.combine(
+        rows,
+        weights,
+        values,
+        core_route(table, origins, shape, sizes),
+        _core.Sum(None, token_weights, bias, bool(round_once)),
+        _core.Launch(engine.stream(), None, sms),
+    )

@@ -1,0 +1,169 @@
+"""The extension. include/ferry documents what the arguments mean.
+
+Those of type `object` are checked during the call's turn, so that peers hear of any that is wrong.
+"""
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+VERSION: str
+SEGMENT_FUNCTIONS: tuple[int, int]
+
+def cuda_devices() -> int: ...
+def table_words(ranks: int, experts: int, local_experts: int) -> int:
+    """The size of a route's table, less `WORDS_A_PICK` for each pick."""
+
+class Layout(enum.Enum):
+    compact = 0
+    expanded = 1
+    slabs = 2
+
+class Quantizer(enum.Enum):
+    none = 0
+    fp8 = 1
+    fp8_power_of_two = 2
+    fp8_ue8m0 = 3
+
+class Link(enum.Enum):
+    shared_memory = 0
+    gpu_peer = 1
+    pinned_host = 2
+
+class Placement: ...
+
+class Launch:
+    def __init__(
+        self, stream: int, after: int | None = None, sms: object = 0, split: bool = False, waits: object = None
+    ) -> None: ...
+
+class Tokens:
+    def __init__(
+        self, x: object, scales: object = None, weights: object = None, quantizer: Quantizer = ...
+    ) -> None: ...
+
+class Routing:
+    def __init__(
+        self,
+        picks: object,
+        experts: object,
+        layout: Layout = ...,
+        alignment: object = 1,
+        max_tokens: object = 0,
+        max_rows: object = 0,
+        sync: bool = False,
+        placement: Placement | None = None,
+    ) -> None: ...
+
+class Outputs:
+    def __init__(
+        self,
+        make_rows: Callable[[tuple[int, ...], torch.dtype], Tensor] | None = None,
+        zeroed: bool = False,
+        zero_padding: bool = False,
+        column_major: bool = False,
+        experts: bool = True,
+        expert_load: object = None,
+        all_rank_ends: object = None,
+    ) -> None: ...
+
+class Sum:
+    def __init__(
+        self,
+        out: object = None,
+        weights: object = None,
+        biases: object = None,
+        round_once: bool = False,
+        add_values: bool = False,
+    ) -> None: ...
+
+class Route:
+    table: Tensor
+    origins: Tensor
+    ranks: int
+    experts: int
+    local_experts: int
+    picks: int
+    layout: Layout
+    tokens: int
+    max_tokens: int
+    rows: int
+    slab_rows: int
+    def __init__(
+        self,
+        table: Tensor,
+        origins: Tensor,
+        shape: Sequence[int],  # rank, ranks, experts, local experts, picks, bytes of an id, alignment, SMs
+        sizes: Sequence[int],  # tokens, max_tokens, rows, slab_rows
+        layout: Layout,
+        placement: Placement | None,
+    ) -> None: ...
+
+class Hook:
+    def receive(self, stream: int, /) -> None: ...
+
+class Dispatched:
+    """A refused send leaves all but the hook None. A redispatch leaves `route` and `host_counts` so."""
+
+    rows: Tensor
+    scales: Tensor | None
+    experts: Tensor | None
+    weights: Tensor | None
+    route: Route
+    host_counts: list[int]
+    hook: Hook | None
+
+class Combined:
+    out: Tensor
+    values: Tensor | None
+    hook: Hook | None
+
+class MemoryUse:
+    staging: int
+    pool_used: int
+    pool_mapped: int
+    pool_cap: int
+
+class Traffic:
+    sent: int
+    pulled: int
+
+class Group:
+    def __init__(
+        self,
+        rank: int,
+        ranks: int,
+        all_gather: Callable[[bytes], bytes],
+        device: torch.device,
+        stream: int,
+        lanes: int,
+        staging_bytes: int,
+        pool_bytes: int,
+        sms: int,
+        timeout: float,
+        allow_slower_link: bool,
+        names: Mapping[str, str],
+    ) -> None: ...
+    def dispatch(self, tokens: Tokens, routing: Routing, launch: Launch, outputs: Outputs, /) -> Dispatched: ...
+    def redispatch(self, tokens: Tokens, route: Route, launch: Launch, outputs: Outputs, /) -> Dispatched: ...
+    def combine(
+        self, rows: object, weights: object, values: object, route: Route, sum: Sum, launch: Launch
+    ) -> Combined: ...
+    def count(self, picks: object, experts: object, stream: int) -> tuple[Tensor, Tensor, Tensor]: ...
+    def refuse(self, reason: str, launch: Launch, /) -> Hook:
+        """Raises, unless the launch is split: then the hook does."""
+    def barrier(self, launch: Launch, /) -> None: ...
+    def close(self) -> None: ...
+    def check(self) -> None: ...
+    def reset(self) -> None: ...
+    def traffic(self) -> list[Traffic]: ...
+    def memory(self) -> MemoryUse: ...
+    def link(self) -> Link: ...
+    def default_sms(self) -> int: ...
+    def max_sms(self) -> int: ...
+    def place(self, owners: Sequence[int], /) -> Placement: ...
+    def allocate_on_host(self, size: int, /) -> Tensor: ...
+    def lend_segments(self) -> None:
+        """Has `SEGMENT_FUNCTIONS` take this thread's next segments from this group's pool."""

@@ -1,0 +1,314 @@
+"""The native interface. R ranks, T tokens here, K picks a token, E experts, L of them here."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ferry import _calls, _core, _ops
+from ferry._engine import STREAMING_BYTES, Engine, kind_of
+from ferry._errors import InvalidArgument
+from ferry._route import LAYOUTS, SLABS, Layout, Placement, Route, Shape, experts_of
+
+
+@dataclasses.dataclass
+class Received:
+    """The result of a dispatch. N stands for the rows received, or for `L, capacity` in the slab layout."""
+
+    rows: Tensor
+    """[N, H]"""
+    scales: Tensor | None
+    """[N, S]"""
+    experts: Tensor | None
+    """Local expert ids, -1 for none. Compact: [N, K]. Expanded: [N] int32. Slabs: None."""
+    weights: Tensor | None
+    """Compact: [N, K], 0 where the id is -1. Otherwise [N]."""
+    route: Route
+    host_counts: Tensor | None
+    """`route.expert_counts` on the CPU, if the call waited for them."""
+
+
+@dataclasses.dataclass(frozen=True)
+class MemoryUse:
+    """In bytes. The pool holds the tensors that peers read and write in place."""
+
+    staging: int
+    pool: int
+    pool_cap: int
+
+
+def _needs_gradients(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in tensors)
+
+
+def _goes_through_ops(tensors: Sequence[Tensor | None], numbers: Sequence[int]) -> bool:
+    """The dispatcher costs more than the call, so only a call that is traced or differentiated takes it. It
+    would also turn down an argument of the wrong type without a word to the peers."""
+    if torch.compiler.is_compiling():
+        return True
+    return (
+        (type(tensors[0]) is not Tensor or _needs_gradients(*tensors))
+        and isinstance(tensors[0], Tensor)
+        and all(t is None or (isinstance(t, Tensor) and not t.is_meta) for t in tensors)
+        and all(isinstance(n, int | torch.SymInt) for n in numbers)
+    )
+
+
+class Group:
+    """The ranks that exchange tokens. Every rank makes the same calls, in the same order.
+
+    Calls run on torch's current stream. One that fails raises at once if it waits for the device, as every CPU
+    call does; otherwise a later call or `check` raises.
+    """
+
+    _numbers = itertools.count()
+
+    def __init__(
+        self,
+        group: object = None,
+        device: torch.device | str | int | None = None,
+        *,
+        timeout: float | None = None,
+        sms: int = 0,
+        staging_bytes: int = STREAMING_BYTES,
+        pool_bytes: int | None = None,
+        allow_slower_link: bool = True,
+    ) -> None:
+        """Collective.
+
+        Args:
+            group: A torch process group or an mpi4py communicator. Default: torch's default group.
+            device: Default: the current GPU, or the CPU where there is none or `FERRY_DEVICE=cpu`.
+            timeout: The seconds that a wait may go without progress. Default: `FERRY_TIMEOUT`, or 100.
+            sms: The SMs, or CPU threads, of a call. Default: enough to fill the link.
+            staging_bytes: The rings through which any batch streams.
+            pool_bytes: The cap on the pool, which is mapped as needed. Default: `FERRY_POOL_MIB`, or 4 GiB.
+            allow_slower_link: Whether GPUs without peer access may go through host memory.
+        """
+        self._engine = Engine(
+            group,
+            device,
+            staging_bytes=staging_bytes,
+            pool_bytes=pool_bytes,
+            sms=sms,
+            timeout=timeout,
+            allow_slower_link=allow_slower_link,
+        )
+        self._number = next(self._numbers)
+        _calls.engines[self._number] = self._engine
+        # Graphs and backward passes know a placement only by its number.
+        self._placements: list[Placement] = []
+
+    @property
+    def rank(self) -> int:
+        return self._engine.rank
+
+    @property
+    def ranks(self) -> int:
+        return self._engine.ranks
+
+    @property
+    def device(self) -> torch.device:
+        return self._engine.device
+
+    def local_experts(self, experts: int, placement: Placement | None = None) -> Sequence[int]:
+        """The ids of this rank's experts, in the order of their local ids."""
+        return experts_of(self.rank, self.ranks, experts) if placement is None else placement._local
+
+    def place(self, owners: Sequence[int]) -> Placement:
+        """Puts expert e on rank `owners[e]`. Every rank passes the same list."""
+        self._placements.append(Placement(self._engine, [int(owner) for owner in owners]))
+        return self._placements[-1]
+
+    def dispatch(
+        self,
+        x: Tensor,
+        picks: Tensor,
+        weights: Tensor | None = None,
+        *,
+        experts: int,
+        layout: Layout = "expanded",
+        alignment: int = 1,
+        max_tokens: int = 0,
+        max_rows: int = 0,
+        placement: Placement | None = None,
+        scales: Tensor | None = None,
+        quantize: Literal["fp8", "fp8_power_of_two", "fp8_ue8m0"] | None = None,
+        column_major_scales: bool = False,
+        zero_unused: bool = False,
+        sms: int = 0,
+    ) -> Received:
+        """Sends each token to the ranks that hold its experts. Differentiable in `x` and `weights`.
+
+        Args:
+            x: [T, H] of any dtype.
+            picks: [T, K] int32 or int64 expert ids, -1 for none.
+            weights: [T, K] float32.
+            experts: E.
+            layout: "expanded" has a row a pick, grouped by expert; "slabs" has the same as [L, capacity, H];
+                "compact" has a row for each token that picks an expert here.
+            alignment: Each expert's rows start at a multiple of this.
+            max_tokens: The most that any rank may pass. With it, outputs have a fixed size and the host does
+                not wait, so the call can be captured in a graph.
+            max_rows: The rows of such an output, or of each slab. Default: the worst case.
+            placement: From `place`. Default: experts lie on the ranks in order.
+            scales: [T, S] of any dtype, which travel with the rows.
+            quantize: Casts the rows to FP8 on the way, with a scale for each 128 elements.
+            column_major_scales: Stores the received scales with their last two axes swapped.
+            zero_unused: Zeroes the rows that hold no token. A call that is differentiated always does.
+            sms: Caps this call, and those that follow its route.
+        """
+        shape = self._shape_of(picks, experts, layout, alignment, max_tokens, placement, sms)
+        if not isinstance(quantize, str | None) or quantize not in _calls.QUANTIZERS:
+            self._engine.refuse(f"passed {quantize!r} for quantize; expected one of {list(_calls.QUANTIZERS)}")
+        if _needs_gradients(x) and (quantize or scales is not None or x.dtype not in _ops.SUMMABLE):
+            self._engine.refuse(
+                "passed an x that requires gradients, which come back only for bfloat16, float16 or float32 "
+                "rows that are neither quantized nor scaled; detach it"
+            )
+        options = (max_rows, quantize, bool(column_major_scales), bool(zero_unused) or _needs_gradients(x, weights))
+
+        if not _goes_through_ops((x, picks, weights, scales), (*shape, max_rows)):
+            got = _calls.dispatch(x, picks, weights, scales, self._number, shape, *options)
+            route = Route(got.route.table, got.route.origins, shape, [x.shape[0], *got.rows.shape[:-1]], None)
+            counts = None if max_tokens else torch.tensor(got.host_counts, dtype=torch.int32, device="cpu")
+            return Received(got.rows, got.scales, got.experts, got.weights, route, counts)
+
+        rows, labels, anchor, row_scales, ids, table, origins, counts = _ops.dispatch(
+            x, picks, weights, scales, self._number, list(shape), *options
+        )
+        return Received(
+            rows,
+            None if scales is None and quantize is None else row_scales,
+            None if shape.layout == SLABS else ids,
+            None if weights is None else labels,
+            Route(table, origins, shape, [x.shape[0], *rows.shape[:-1]], anchor),
+            None if max_tokens else counts,
+        )
+
+    def redispatch(self, x: Tensor, route: Route, *, zero_unused: bool = False, sms: int = 0) -> Tensor:
+        """Sends other [T, H] rows to where a dispatch's went. The host never waits. Differentiable."""
+        self._check_route(route)
+        zero = bool(zero_unused) or _needs_gradients(x)
+        where = (route._table, route._origins, self._number)
+        if not _goes_through_ops((x,), (sms,)):
+            return _calls.redispatch(x, None, *where, route._shape, route._sizes, zero, sms).rows
+        rows: Tensor = _ops.redispatch(x, None, *where, list(route._shape), route._sizes, zero, sms)[0]
+        return rows
+
+    def combine(
+        self,
+        rows: Tensor,
+        route: Route,
+        weights: Tensor | None = None,
+        *,
+        token_weights: Tensor | None = None,
+        bias: Tensor | None = None,
+        round_once: bool = False,
+        sms: int = 0,
+    ) -> Tensor:
+        """Returns [T, H]: the sum, taken in FP32, of each token's rows. The host never waits. Differentiable.
+
+        Args:
+            rows: [N, H] bfloat16, float16 or float32, in the layout of the dispatch and of any width.
+            route: That of the dispatch.
+            weights: [N] float32, by which this rank multiplies its rows: usually `Received.weights`.
+            token_weights: [T, K] float32, applied by the token's rank instead. It implies `round_once`.
+            bias: [T, H], which the sum starts from.
+            round_once: Sends every row back, and not a sum a rank, so the bits do not depend on the placement.
+            sms: Default: the dispatch's.
+        """
+        self._check_route(route)
+        tensors = (rows, weights, token_weights, None, bias)
+        where = (route._table, route._origins, self._number)
+        if not _goes_through_ops((*tensors, route._anchor), (sms,)):
+            return _calls.combine(*tensors, *where, route._shape, route._sizes, round_once, sms).out
+        out: Tensor = _ops.combine(
+            *tensors, route._anchor, *where, list(route._shape), route._sizes, bool(round_once), sms
+        )[0]
+        return out
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        """A tensor for the experts' output. A compact combine without weights reads it in place.
+
+        On a GPU it is an ordinary tensor in every other way. On a CPU its storage cannot be resized.
+        """
+        shape = tuple(shape)
+        if any(size < 0 for size in shape):
+            raise InvalidArgument(f"ferry: rank {self.rank}: cannot make a tensor of shape {list(shape)}", self.rank)
+        if self._engine.pool is not None:
+            return self._engine.pool.empty_with_slack(shape, dtype)
+        if self.device.type == "cuda" or 0 in shape:
+            return torch.empty(shape, dtype=dtype, device=self.device)
+        return self._engine.core.allocate_on_host(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
+
+    def barrier(self) -> None:
+        """Holds the current stream, or a CPU's caller, until every rank has got here."""
+        self._engine.core.barrier(_core.Launch(self._engine.stream()))
+
+    def check(self) -> None:
+        """Raises the oldest failure that has not been raised yet. It does not wait for the device."""
+        self._engine.core.check()
+
+    def reset(self) -> None:
+        """Collective: drops failures, and works again after a timeout or Ctrl-C."""
+        self._engine.core.reset()
+
+    def memory(self) -> MemoryUse:
+        use = self._engine.core.memory()
+        return MemoryUse(use.staging, use.pool_mapped, use.pool_cap)
+
+    def close(self) -> None:
+        """Waits for the device, and for no peer. Tensors that calls returned stay valid."""
+        self._engine.close()
+
+    def __enter__(self) -> "Group":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _shape_of(
+        self,
+        picks: Tensor,
+        experts: int,
+        layout: Layout,
+        alignment: int,
+        max_tokens: int,
+        placement: Placement | None,
+        sms: int,
+    ) -> Shape:
+        refuse = self._engine.refuse
+        if not isinstance(picks, Tensor):
+            refuse(f"passed {kind_of(picks)} for picks; expected a tensor")
+        if picks.dim() != 2:
+            refuse(f"passed picks of shape {list(picks.shape)}; expected 2 dimensions")
+        if picks.dtype not in (torch.int64, torch.int32):
+            refuse(f"passed picks of dtype {picks.dtype}; expected torch.int64 or torch.int32")
+        if not isinstance(experts, int):
+            refuse(f"passed {experts!r} for experts; expected an int")
+        if layout not in LAYOUTS:
+            refuse(f"passed {layout!r} for layout; expected one of {list(LAYOUTS)}")
+        if placement is not None and not isinstance(placement, Placement):
+            refuse(f"passed {kind_of(placement)} for placement; expected what Group.place returns")
+        return Shape(
+            self.rank,
+            self.ranks,
+            experts,
+            len(self.local_experts(experts, placement)),
+            picks.shape[1],
+            picks.dtype.itemsize,
+            alignment,
+            sms,
+            LAYOUTS.index(layout),
+            0 if placement is None else placement._number,
+            max_tokens,
+        )
+
+    def _check_route(self, route: Route) -> None:
+        if not isinstance(route, Route):
+            self._engine.refuse(f"passed {kind_of(route)} for route; expected the `route` of a dispatch's result")

@@ -1,0 +1,71 @@
+"""Ordinary CUDA tensors in memory that peers can address.
+
+torch's allocator manages them, through a `MemPool` whose segments come from the group's pool. So
+`record_stream`, `resize_` and reuse across streams work as for any tensor.
+"""
+
+import functools
+import logging
+import math
+
+import torch
+
+from ferry import _core
+
+# What torch takes for a tensor of less than 10 MiB.
+_SEGMENT_BYTES = 20 << 20
+
+
+@functools.cache
+def _allocator() -> "torch._C._cuda_CUDAAllocator":
+    """Kept for good, since a segment is freed through it after its pool is gone."""
+    return torch._C._cuda_customAllocator(*_core.SEGMENT_FUNCTIONS)
+
+
+class Pool:
+    def __init__(self, core: _core.Group, device: torch.device) -> None:
+        self._core = core
+        self._device = device
+        self._segments = torch.cuda.MemPool(_allocator())
+
+    @classmethod
+    def open(cls, core: _core.Group, device: torch.device) -> "Pool | None":
+        """None where every call has to be staged."""
+        if device.type != "cuda" or core.memory().pool_cap == 0:
+            return None
+        try:
+            with torch.cuda.device(device):
+                pool = cls(core, device)
+                pool.empty((1,), torch.uint8)
+        except RuntimeError as error:
+            logging.getLogger("ferry").warning("ferry: rows are staged, as torch takes no MemPool: %s", error)
+            return None
+        return pool
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Falls back on torch's own memory when the pool is full, and in a capture: only a graph's own pool
+        keeps an address for as long as the graph lives."""
+        if torch.cuda.is_current_stream_capturing() or not self._has_room(math.prod(shape) * dtype.itemsize):
+            return torch.empty(shape, dtype=dtype, device=self._device)
+        self._core.lend_segments()
+        with torch.cuda.use_mem_pool(self._segments, self._device.index):
+            return torch.empty(shape, dtype=dtype, device=self._device)
+
+    def empty_with_slack(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """For sizes that differ a little in each call. A segment is never given back, so each new record
+        would otherwise take another."""
+        elements = math.prod(shape)
+        step = 1 << max(elements.bit_length() - 4, 0)
+        return self.empty((-(-elements // step) * step,), dtype).resize_(shape)
+
+    def _has_room(self, size: int) -> bool:
+        memory = self._core.memory()
+        if memory.pool_used + size + _SEGMENT_BYTES <= memory.pool_cap:
+            return True
+        stream = torch.cuda.current_stream(self._device).cuda_stream
+        return any(
+            block["state"] == "inactive" and block["size"] >= size
+            for segment in self._segments.snapshot()  # type: ignore[no-untyped-call]
+            if segment["stream"] == stream and segment["segment_type"] == "large"
+            for block in segment["blocks"]
+        )

@@ -1,0 +1,48 @@
+"""Everything that Ferry reads from the environment."""
+
+import math
+import os
+
+import torch
+
+from ferry._errors import InvalidArgument
+
+
+def _number(name: str, default: float, least: float) -> float:
+    text = os.environ.get(name)
+    if not text:
+        return default
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not least <= value < 1e9:
+        raise InvalidArgument(f"ferry: {name} is {text!r}; expected a number from {least:g} to 1e9")
+    return value
+
+
+def timeout() -> float:
+    return _number("FERRY_TIMEOUT", 100, 0.001)
+
+
+def pool_bytes() -> int:
+    return int(_number("FERRY_POOL_MIB", 4096, 0)) << 20
+
+
+def on_gpu() -> bool:
+    kind = os.environ.get("FERRY_DEVICE")
+    if kind and kind not in ("cpu", "cuda"):
+        raise InvalidArgument(f"ferry: FERRY_DEVICE is {kind!r}; expected 'cpu' or 'cuda'")
+    return kind == "cuda" if kind else torch.cuda.is_available()
+
+
+def device(wanted: torch.device | str | int | None = None) -> torch.device:
+    """As a tensor would report it: a GPU with its index, and the CPU without."""
+    chosen = torch.device(("cuda" if on_gpu() else "cpu") if wanted is None else wanted)
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    if chosen.type != "cuda":
+        raise InvalidArgument(f"ferry: the device is {chosen}; expected the CPU or a CUDA device")
+    if not torch.cuda.is_available():
+        raise InvalidArgument(f"ferry: the device is {chosen}, and torch sees no GPU; run `ferry doctor`")
+    return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)

@@ -1,0 +1,204 @@
+"""The low-latency calls of DeepEP's `Buffer`: the slab layout, and split calls for the receive hooks."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from deep_ep._handle import LowLatencyHandle
+from deep_ep._transport import Transport, rows_of
+from deep_ep.utils.event import EventOverlap
+from ferry import InvalidArgument, _core, _route
+from ferry._engine import kind_of
+
+Hook = Callable[[], None]
+
+LANES = 3
+_QUANTIZER = _core.Quantizer
+
+# What forks of DeepEP take in order to combine while a GEMM is still writing the rows.
+_OVERLAP_OPTIONS = frozenset(
+    (
+        "overlap",
+        "packed_recv_count",
+        "comp_signal",
+        "block_m",
+        "threshold",
+        "num_sms",
+        "src_signals",
+        "src_signal_expect_value",
+    )
+)
+
+
+def staging_for(tokens: int, picks: int, hidden: int, ranks: int) -> int:
+    """The staging in which every rank can send all the BF16 rows of a batch to one, in every lane at once.
+
+    A row travels in pieces of at most 16 KiB, each in a slot of whole lines, with 16 bytes of flags for 256.
+    """
+    pieces = -(-2 * hidden // (16 << 10))
+    slot = max(_route.round_up(-(-2 * hidden // pieces), 128), 256)
+    return LANES * ranks * _route.round_up(tokens * picks * pieces * slot, 256) * 17 // 16
+
+
+def _nothing_to_receive() -> None:
+    """The hook of a call that was made whole."""
+
+
+class LowLatency:
+    _transport: Transport
+    _split_bytes: int
+    _zero_copy_rows: list[torch.Tensor | None]
+
+    @staticmethod
+    def get_low_latency_rdma_size_hint(
+        num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
+    ) -> int:
+        """Any size works. In this one, calls of up to 8 picks a token can leave their receive to a hook."""
+        return staging_for(num_max_dispatch_tokens_per_rank, 8, hidden, num_ranks)
+
+    def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int) -> None:
+        """No call leaves anything that another would trip over, so this only raises what has failed."""
+        self._transport.core.check()
+
+    def low_latency_dispatch(
+        self,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        cumulative_local_expert_recv_stats: torch.Tensor | None = None,
+        dispatch_wait_recv_cost_stats: torch.Tensor | None = None,
+        use_fp8: bool = True,
+        round_scale: bool = False,
+        use_ue8m0: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+    ) -> tuple[Any, Any, Any, EventOverlap, Hook | None]:
+        """Returns [L, R * T, H] rows (with their scales, for FP8), [L] counts, a handle, an event and a hook."""
+        transport = self._transport
+        tokens, load, waits = (
+            num_max_dispatch_tokens_per_rank,
+            cumulative_local_expert_recv_stats,
+            dispatch_wait_recv_cost_stats,
+        )
+        quantizer = _QUANTIZER.none
+        if use_fp8:
+            quantizer = (
+                _QUANTIZER.fp8_ue8m0 if use_ue8m0 else _QUANTIZER.fp8_power_of_two if round_scale else _QUANTIZER.fp8
+            )
+        if not tokens:
+            tokens = -1  # refused by name; to the engine, 0 would mean no bound
+        split = return_recv_hook and self._can_split(tokens, topk_idx, x)
+        sent = _core.Tokens(x, None, None, quantizer)
+        routing = _core.Routing(topk_idx, num_experts, _core.Layout.slabs, 1, tokens)
+        outputs = _core.Outputs(None if split else transport.row_maker(exact=False), False, False, True, False, load)
+
+        with transport.call((x, topk_idx, load, waits), async_finish and not split) as call:
+            got = transport.core.dispatch(sent, routing, self._launch(call.stream, call.after, split, waits), outputs)
+            call.made = (got,)
+        hook = self._hook(got.hook, call.stream, return_recv_hook)
+        route: _core.Route | None = got.route
+        if route is None:  # refused, which the hook raises
+            return None, None, None, call.event, hook
+        counts = _route.expert_counts(route.table, route.ranks, route.local_experts)
+        return rows_of(got), counts, LowLatencyHandle(route, x.shape[1]), call.event, hook
+
+    def low_latency_combine(
+        self,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        topk_weights: torch.Tensor,
+        handle: LowLatencyHandle,
+        use_logfmt: bool = False,
+        zero_copy: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        out: torch.Tensor | None = None,
+        combine_wait_recv_cost_stats: torch.Tensor | None = None,
+        **fork_options: object,
+    ) -> tuple[Any, EventOverlap, Hook | None]:
+        """Returns the weighted sums, an event and a hook. Rows travel as they are, even with `use_logfmt`."""
+        transport = self._transport
+        known = isinstance(handle, LowLatencyHandle)
+        split = return_recv_hook and (not known or self._can_split(handle._route.max_tokens, topk_idx, x))
+        waits = combine_wait_recv_cost_stats
+        rows = self._zero_copy_rows[0] if zero_copy else x
+
+        with transport.call((rows, known and handle._route, topk_weights, waits), async_finish and not split) as call:
+            launch = self._launch(call.stream, call.after, split, waits)
+            pending: _core.Hook | None
+            if objection := self._objection(handle, topk_idx, topk_weights, zero_copy, fork_options):
+                sums, pending = None, transport.core.refuse(objection, launch)
+            else:
+                got = transport.core.combine(rows, None, None, handle._route, _core.Sum(out, topk_weights), launch)
+                call.made = (got,)
+                sums, pending = got.out, got.hook
+        if zero_copy:  # the caller may fill the next while this call still reads
+            self._zero_copy_rows.reverse()
+        return sums, call.event, self._hook(pending, call.stream, return_recv_hook)
+
+    def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> torch.Tensor:
+        """The BF16 rows that the next combine with `zero_copy` reads in place of its `x`."""
+        if not isinstance(handle, LowLatencyHandle):
+            raise InvalidArgument(f"ferry: handle is {kind_of(handle)}; expected that of a low_latency_dispatch")
+        shape = (handle._route.local_experts, handle._route.slab_rows, handle._hidden)
+        rows = self._zero_copy_rows[0]
+        if rows is None or rows.shape != shape:
+            rows = self._zero_copy_rows[0] = torch.empty(shape, dtype=torch.bfloat16, device=self._transport.device)
+        return rows
+
+    def _objection(
+        self, handle: object, topk_idx: object, topk_weights: object, zero_copy: bool, options: dict[str, object]
+    ) -> str | None:
+        if unknown := options.keys() - _OVERLAP_OPTIONS:
+            return f"passed {', '.join(sorted(unknown))} to low_latency_combine, which has no such argument"
+        if options.get("overlap"):
+            return (
+                "passed overlap=True to low_latency_combine, which would read rows that the GEMM has not finished; "
+                "in SGLang, drop --enable-single-batch-overlap"
+            )
+        if not isinstance(handle, LowLatencyHandle):
+            return f"passed {kind_of(handle)} for handle; expected that of a low_latency_dispatch"
+        shape = (handle._route.tokens, handle._route.picks)
+        if not isinstance(topk_idx, torch.Tensor) or topk_idx.shape != shape:
+            return f"passed a topk_idx that is no tensor of shape {list(shape)}; expected that of the dispatch"
+        if topk_weights is None:
+            return "passed None for topk_weights; expected a tensor"
+        if zero_copy and self._zero_copy_rows[0] is None:
+            return "passed zero_copy=True without filling get_next_low_latency_combine_buffer(handle) first"
+        return None
+
+    def _can_split(self, tokens: object, topk_idx: object, x: object) -> bool:
+        """All ranks must decide alike, so this goes by the bound on the tokens. A malformed call is taken to."""
+        if not (isinstance(tokens, int) and isinstance(topk_idx, torch.Tensor) and isinstance(x, torch.Tensor)):
+            return True
+        if topk_idx.dim() != 2 or x.dim() < 2 or x.shape[-1] == 0:
+            return True
+        # A dispatch sends a row once, with a note that is no larger.
+        width = x.shape[-1] * max(x.element_size() // 2, 1)
+        needed = staging_for(tokens, max(topk_idx.shape[1], 2), width, self._transport.ranks)
+        if needed > self._split_bytes:
+            _warn_of_whole_calls(needed)
+        return needed <= self._split_bytes
+
+    def _launch(self, stream: int, after: int | None, split: bool, waits: object) -> _core.Launch:
+        # Nothing runs beside a whole call, and its latency falls with more SMs.
+        transport = self._transport
+        sms = 0 if split else max(transport.default_sms, transport.max_sms // 2)
+        return _core.Launch(stream, after, sms, bool(split), waits)
+
+    @staticmethod
+    def _hook(pending: _core.Hook | None, stream: int, wanted: bool) -> Hook | None:
+        if pending is not None:
+            return functools.partial(pending.receive, stream)
+        return _nothing_to_receive if wanted else None
+
+
+@functools.cache
+def _warn_of_whole_calls(needed: int) -> None:
+    logging.getLogger("ferry").warning(
+        "ferry: low-latency calls receive at once, and not in their hooks, since that takes num_rdma_bytes=%d", needed
+    )

@@ -1,0 +1,212 @@
+"""What all of DeepEP's buffers share: one engine, and the streams that its calls run on.
+
+A call runs in one of three ways.
+
+- In the current stream, if it is neither asynchronous nor given an event.
+- Beside it, if it is asynchronous. The communication stream follows the current one, which owns the outputs.
+- Ahead of it, if it is given an event. It waits for that alone, so it cannot have memory that the current
+  stream has freed since. The communication stream owns the outputs, and lends them by `record_stream`.
+"""
+
+import collections
+import concurrent.futures
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import torch
+
+from deep_ep.utils.event import EventHandle, EventOverlap
+from ferry import InvalidArgument, _core
+from ferry._engine import Engine, kind_of
+
+Result = TypeVar("Result")
+
+_NAMES = {
+    "picks": "topk_idx",
+    "weights": "topk_weights",
+    "token_weights": "topk_weights",
+    "values": "topk_weights",
+    "rows": "x",
+    "scales": "the scales of x",
+    "experts": "num_experts",
+    "alignment": "expert_alignment",
+    "max_tokens": "num_max_tokens_per_rank",
+    "sms": "num_sms",
+    "expert_load": "cumulative_local_expert_recv_stats",
+    "waits": "wait_recv_cost_stats",
+    "the route's origins": "handle.recv_src_metadata",
+}
+
+# Lent memory comes back only when the device has caught up, so a host that ran further ahead would pile it up.
+_CALLS_AHEAD = 4
+
+
+def _tensors_in(values: Iterable[object]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor) and value.is_cuda:
+            yield value
+        elif isinstance(value, tuple):
+            yield from _tensors_in(value)
+        elif isinstance(value, _core.Route):
+            yield from (value.table, value.origins)
+        elif isinstance(value, _core.Dispatched):
+            yield from _tensors_in((value.rows, value.scales, value.experts, value.weights, value.route))
+        elif isinstance(value, _core.Combined):
+            yield from _tensors_in((value.out, value.values))
+
+
+def wait_on_host(event: torch.cuda.Event) -> None:
+    """Unlike `event.synchronize`, this answers Ctrl-C."""
+    while not event.query():  # type: ignore[no-untyped-call]
+        time.sleep(2e-5)
+
+
+class _CallEnd(EventHandle):
+    """Holds the tensors that a call touches until their own stream has waited for it. `record_stream` would
+    keep their memory for longer: in a capture, until its end."""
+
+    def __init__(self, stream: torch.cuda.Stream, owner: torch.cuda.Stream, tensors: list[torch.Tensor]) -> None:
+        self._stream, self._owner, self._tensors = stream, owner, tensors
+        self._event = stream.record_event()
+
+    def current_stream_wait(self) -> None:
+        super().current_stream_wait()
+        if torch.cuda.current_stream() == self._owner:
+            self._tensors = []
+
+    def __del__(self) -> None:
+        for tensor in self._tensors:
+            tensor.record_stream(self._stream)
+
+
+class Call:
+    """A call in the current stream. Its outputs are made inside the `with` block, and listed in `made`."""
+
+    made: tuple[object, ...] = ()
+
+    def __init__(self, stream: int, after: int | None = None, *, marked: bool = False) -> None:
+        self.stream, self.after, self._marked = stream, after, marked
+
+    def launch(self, sms: object = 0, waits: object = None) -> _core.Launch:
+        return _core.Launch(self.stream, self.after, sms, False, waits)
+
+    def __enter__(self) -> "Call":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.event = EventOverlap(EventHandle() if self._marked else None)
+
+
+class _Beside(Call):
+    def __init__(self, transport: "Transport", inputs: tuple[object, ...]) -> None:
+        self._comm, self._inputs = transport.comm_stream, inputs
+        self._current = torch.cuda.current_stream(transport.device)
+        super().__init__(self._comm.cuda_stream, self._current.cuda_stream)
+
+    def __exit__(self, *exception: object) -> None:
+        self.event = EventOverlap(_CallEnd(self._comm, self._current, list(_tensors_in((self._inputs, self.made)))))
+
+
+class _Ahead(Call):
+    def __init__(
+        self, transport: "Transport", inputs: tuple[object, ...], events: list[EventHandle], marked: bool
+    ) -> None:
+        self._comm, self._inputs, self._events = transport.comm_stream, inputs, events
+        self._current = torch.cuda.current_stream(transport.device)
+        self._unfinished = None if torch.cuda.is_current_stream_capturing() else transport.unfinished
+        super().__init__(self._comm.cuda_stream, marked=marked)
+
+    def __enter__(self) -> Call:
+        with contextlib.suppress(IndexError):  # another thread took the last
+            while self._unfinished is not None and len(self._unfinished) >= _CALLS_AHEAD:
+                wait_on_host(self._unfinished.popleft())
+        torch.cuda.set_stream(self._comm)
+        for event in self._events:
+            event.current_stream_wait()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        torch.cuda.set_stream(self._current)
+        for tensor in _tensors_in(self.made):
+            tensor.record_stream(self._current)
+        end = _CallEnd(self._comm, self._current, list(_tensors_in(self._inputs)))
+        if self._unfinished is not None and end._event is not None:
+            self._unfinished.append(end._event)
+        if not self._marked or exception[0] is not None:
+            end.current_stream_wait()
+        self.event = EventOverlap(end if self._marked else None)
+
+
+class Transport(Engine):
+    def __init__(self, group: object, *, lanes: int, staging_bytes: int, timeout: float | None = None) -> None:
+        super().__init__(group, lanes=lanes, staging_bytes=staging_bytes, timeout=timeout, names=_NAMES)
+        self.on_gpu = self.device.type == "cuda"
+        self.default_sms = self.core.default_sms()
+        # Clients choose SM counts for a GPU of their own. On a CPU, they would be that many threads.
+        self.max_sms = self.core.max_sms() if self.on_gpu else self.default_sms
+        self.unfinished: collections.deque[torch.cuda.Event] = collections.deque()
+        self._deferred: threading.Thread | None = None
+
+    @functools.cached_property
+    def comm_stream(self) -> torch.cuda.Stream:
+        if not self.on_gpu:
+            raise InvalidArgument("ferry: a buffer on the CPU has no communication stream")
+        return torch.cuda.Stream(self.device, priority=-1)  # type: ignore[no-untyped-call]
+
+    def sms(self, wanted: object) -> object:
+        """What is no integer is left for the call to refuse."""
+        return min(wanted, self.max_sms) if isinstance(wanted, int) else wanted
+
+    def call(self, inputs: tuple[object, ...], asynchronous: bool, previous: object = None, *more: object) -> Call:
+        """`previous` is the event that the call follows in place of the current stream, and `more` are others."""
+        if self._deferred is not None and self._deferred is not threading.current_thread():
+            self._deferred.join()
+            self._deferred = None
+        first = None if previous is None else self._handle_of(previous)
+        others = [handle for event in more if event is not None and (handle := self._handle_of(event))]
+        if first is not None and self.on_gpu:
+            return _Ahead(self, inputs, [first, *others], asynchronous)
+        for event in others:
+            event.current_stream_wait()
+        return _Beside(self, inputs) if asynchronous and self.on_gpu else Call(self.stream(), marked=asynchronous)
+
+    def defer(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        """Makes a call that waits for its counts on another thread. Later calls come after it."""
+        self.call((), False)
+        future: concurrent.futures.Future[Result] = concurrent.futures.Future()
+        stream = torch.cuda.current_stream(self.device) if self.on_gpu else None
+
+        def run() -> None:
+            try:
+                if stream is not None:
+                    torch.cuda.set_stream(stream)
+                future.set_result(work())
+            except Exception as error:
+                future.set_exception(error)
+
+        thread = threading.Thread(target=run, name="ferry-deferred", daemon=True)
+        self._deferred = thread
+        thread.start()
+        return future.result
+
+    def split_rows(self, x: object) -> tuple[object, object]:
+        """Rows, and their scales or None."""
+        if not isinstance(x, tuple):
+            return x, None
+        if len(x) != 2:
+            self.refuse(f"passed a tuple of {len(x)} for x; expected a tensor, or rows and their scales")
+        return x[0], x[1]
+
+    def _handle_of(self, event: object) -> EventHandle | None:
+        handle = event.event if isinstance(event, EventOverlap) else event
+        if handle is not None and not isinstance(handle, EventHandle):
+            self.refuse(f"passed {kind_of(event)} for previous_event; expected what `capture` returns")
+        return handle
+
+
+def rows_of(got: _core.Dispatched) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    return got.rows if got.scales is None else (got.rows, got.scales)

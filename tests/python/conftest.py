@@ -1,0 +1,19 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+# Ranks are forked, so this process must never touch CUDA: not even to ask whether there is a GPU.
+os.environ.setdefault("FERRY_DEVICE", "cpu")
+os.environ.setdefault("FERRY_TIMEOUT", "60")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+pytest.register_assert_rewrite("batch")
+
+import torch._dynamo  # noqa: E402, F401  # once here, and not in every rank
+
+import ferry  # noqa: E402
+
+sys.path.insert(0, str(Path(ferry.__file__).parent / "compat"))

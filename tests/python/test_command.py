@@ -1,0 +1,51 @@
+"""The `ferry` command."""
+
+import json
+import os
+import subprocess
+import sys
+
+from ranks import DEVICE, ON_GPU, cpu_only
+
+SMALL = ["--device", DEVICE, "--tokens", "16", "--hidden", "256", "--calls", "1", "--runs", "1", "--json"]
+
+
+def python(*arguments, **settings):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=300, check=False)
+
+
+@cpu_only
+def test_compat_path_wins_over_another_deep_ep(tmp_path):
+    (tmp_path / "deep_ep.py").write_text("raise ImportError('the other one')")
+    compat = python("-m", "ferry", "compat-path").stdout.strip()
+    path = os.pathsep.join([compat, str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    program = "import deep_ep, deep_ep_cpp, torch; print(deep_ep.__version__, torch.cuda.is_initialized())"
+    assert python("-c", program, PYTHONPATH=path).stdout.split() == ["2.5.0+ferry", "False"]
+
+
+@cpu_only
+def test_bench():
+    report = json.loads(python("-m", "ferry", "bench", "--ranks", "3", "--no-baseline", *SMALL).stdout)
+    assert (report["ranks"], report["results"][0]["call"]) == (3, "dispatch")
+
+
+def test_bench_under_torchrun():
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    report = json.loads(python(*torchrun, "-m", "ferry", "bench", *SMALL).stdout)
+    assert report["ranks"] == 2
+    assert report["results"][0]["link_bytes"] > 0
+
+
+def test_doctor():
+    done = python("-m", "ferry", "doctor")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert ("GPU 0:" if ON_GPU else "ranks: shared memory") in done.stdout
+    assert "ok   round trip" in done.stdout
+
+
+@cpu_only
+def test_doctor_says_what_to_mend():
+    done = python("-m", "ferry", "doctor", "--ranks", "1", FERRY_POOL_MIB="plenty")
+    assert done.returncode == 1
+    assert "FAIL round trip, rank 0: ferry: FERRY_POOL_MIB is 'plenty'" in done.stdout
