@@ -32,7 +32,7 @@ class Engine:
         allow_slower_link: bool = True,
         names: Mapping[str, str] | None = None,
     ) -> None:
-        timeout = _settings.timeout() if timeout is None else float(timeout)
+        timeout = float(_settings.timeout() if timeout is None else timeout)
         self.device = _settings.device(device)
         self._index: int | None = self.device.index
         self.rank, self.ranks, all_gather = members_of(group, timeout)

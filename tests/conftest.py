@@ -6,7 +6,6 @@ import pytest
 
 # Ranks are forked, so this process must never touch CUDA: not even to ask whether there is a GPU.
 os.environ.setdefault("FERRY_DEVICE", "cpu")
-os.environ.setdefault("FERRY_TIMEOUT", "60")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")

@@ -1,0 +1,129 @@
+"""SGLang's dispatchers."""
+
+import enum
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from frameworks import load
+
+from batch import Batch, same
+from ranks import graphed, ranks
+
+
+class Mode(enum.Enum):
+    NORMAL, LOW_LATENCY, AUTO = range(3)
+
+    def enable_normal(self):
+        return self is not Mode.LOW_LATENCY
+
+    def enable_low_latency(self):
+        return self is not Mode.NORMAL
+
+    def resolve(self, is_extend):
+        return Mode.NORMAL if is_extend else Mode.LOW_LATENCY
+
+
+def quantize(x, group, **layout):
+    """Exact for a batch's small integers."""
+    return (2 * x).to(torch.float8_e4m3fn), torch.full((len(x), x.shape[1] // group), 0.5, device=x.device)
+
+
+def restored(got):
+    rows, scales = got.hidden_states, got.hidden_states_scale
+    if scales is None:
+        return rows
+    return (rows.float().unflatten(-1, (-1, 128)) * scales[..., None]).flatten(-2).round().bfloat16()
+
+
+def sglang(name, state, fp8):
+    dtypes, settings = mock.MagicMock(), mock.MagicMock()
+    for setting, value in {
+        "DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK": 8,
+        "DEEPEP_V2_NUM_MAX_DISPATCH_TOKENS_PER_RANK": 64,
+        "DEEPEP_V2_NUM_SMS": 0,
+        "DEEPEP_V2_ENABLE_PREFILL_EXPAND": False,
+        "IN_DEEPGEMM_PRECOMPILE_STAGE": False,
+    }.items():
+        getattr(settings, f"SGLANG_{setting}").get.return_value = value
+    resources = SimpleNamespace(buffers={})
+    absent = ("is_npu", "is_hip", "is_sail", "is_blackwell", "is_flashinfer_available", "use_aiter", "is_tbo_enabled")
+    module = load(
+        f"sglang.srt.layers.moe.token_dispatcher.{name}",
+        envs=settings,
+        deep_gemm_wrapper=SimpleNamespace(
+            ENABLE_JIT_DEEPGEMM=True, DEEPGEMM_SCALE_UE8M0=False, DEEPGEMM_BLACKWELL=False
+        ),
+        get_is_extend_in_batch=lambda: state.prefill,
+        get_resources=lambda: resources,
+        get_deepep_config=lambda: "",
+        get_deepep_output_dtype=lambda _: dtypes.FP8 if fp8 else dtypes.BF16,
+        get_deepep_v2_fp8_scale_format=lambda: SimpleNamespace(tma_aligned=True, ue8m0=False),
+        sglang_per_token_group_quant_fp8=quantize,
+        DeepEPMode=Mode,
+        DispatcherOutputDtype=dtypes,
+        **dict.fromkeys(absent, lambda: False),
+    )
+    module.logger = mock.MagicMock()
+    return module
+
+
+def picks_of(batch):
+    return SimpleNamespace(topk_ids=batch.ids, topk_weights=batch.weights)
+
+
+def serve(state, prefill, decode):
+    """Prefill steps between the replays of a decode graph."""
+    small = Batch([5, 0])
+    state.prefill = False
+    same(decode(small), small.weighted())
+    replay = graphed(lambda: decode(small))
+    for seed in (1, 2):
+        large = Batch([60, 0 if seed == 1 else 41], seed=seed)
+        state.prefill = True
+        same(prefill(large), large.weighted())
+        small.become(Batch([5, 0], seed=seed))
+        state.prefill = False
+        same(replay(), small.weighted())
+        same(decode(small), small.weighted())
+
+
+def compact_experts(got):
+    return restored(got) * (got.topk_weights * (got.topk_ids >= 0)).sum(1, keepdim=True).bfloat16()
+
+
+@pytest.mark.parametrize(("fp8", "hooks"), [(True, True), (False, False)])
+@ranks(2)
+def test_v1(rank, fp8, hooks):
+    state = SimpleNamespace()
+    dispatcher = sglang("deepep", state, fp8).DeepEPDispatcher(
+        dist.group.WORLD, 3, True, 12, 6, 256, torch.bfloat16, async_finish=True, return_recv_hook=hooks
+    )
+
+    def prefill(batch):
+        got = dispatcher.dispatch(batch.x, picks_of(batch))
+        assert got.num_recv_tokens_per_expert == batch.counts(128)
+        return dispatcher.combine((compact_experts(got), got.topk_ids, got.topk_weights))
+
+    def decode(batch):
+        got = dispatcher.dispatch(batch.x, picks_of(batch))
+        return dispatcher.combine((restored(got), got.topk_ids, got.topk_weights))
+
+    serve(state, prefill, decode)
+
+
+@ranks(2)
+def test_v2(rank):
+    state = SimpleNamespace()
+    module = sglang("deepep_v2", state, True)
+    dispatcher = module.DeepEPv2Dispatcher(dist.group.WORLD, 3, 12, 6, 256, torch.bfloat16, use_fp8_dispatch=True)
+
+    def step(batch):
+        got = dispatcher.dispatch(batch.x, picks_of(batch))
+        assert got.is_expanded != state.prefill
+        rows = restored(got) * got.topk_weights[:, None].bfloat16() if got.is_expanded else compact_experts(got)
+        return dispatcher.combine(module.DeepEPv2CombineInput(rows, None))
+
+    serve(state, step, step)
