@@ -3,25 +3,55 @@
 BUILD ?= build
 PREFIX ?= /usr/local
 CMAKE_FLAGS ?=
-CTEST = ctest --output-on-failure --no-tests=error
+# An environment of the build's own, unless you name an interpreter that has what tools/requirements.txt lists.
+VENV = $(abspath $(BUILD))/venv
+PYTHON ?= $(VENV)/bin/python
 
-.PHONY: build run test test-gpu memcheck tsan asan lint format install clean
+CTEST = ctest --output-on-failure --no-tests=error
+PYTEST = env PYTHONPATH=$(abspath $(BUILD))/site $(PYTHON) -m pytest
+
+.PHONY: build python run test test-gpu test-clients test-package memcheck tsan asan lint format install clean
 
 build:
 	@tools/install-packages build
 	cmake -S . -B $(BUILD) -G Ninja $(CMAKE_FLAGS)
 	cmake --build $(BUILD) --parallel $$(nproc)
 
+$(VENV)/bin/python: tools/requirements.txt
+	@tools/install-packages python
+	python3 -m venv --clear --copies $(VENV)
+	$@ -m pip install --quiet --no-compile --requirement $< || { rm -rf $(VENV); false; }
+
+# The package goes to $(BUILD)/site.
+python: build $(filter $(VENV)/%,$(PYTHON))
+	cmake -B $(BUILD) -DFERRY_BUILD_PYTHON=ON -DPython_EXECUTABLE=$$(command -v $(PYTHON))
+	cmake --build $(BUILD) --parallel $$(nproc)
+	rm -rf $(BUILD)/site
+	cmake --install $(BUILD) --component python --prefix $(BUILD)/site >/dev/null
+
 run: build
 	$(BUILD)/moe-layer
 	$(BUILD)/ferry-bench --tokens 1024 --calls 3 --runs 3
 
-# The CUDA half of the suite is skipped where there is no GPU.
-test: build
+# The CUDA half of the C++ suite is skipped where there is no GPU. The Python tests run on the CPU.
+test: python
 	tools/share-gpu $(CTEST) --test-dir $(BUILD)
+	FERRY_DEVICE=cpu $(PYTEST)
 
-test-gpu: build
+test-gpu: python
 	FERRY_REQUIRE_GPU=1 tools/share-gpu $(CTEST) --test-dir $(BUILD) -R '^Cuda/'
+	FERRY_DEVICE=cuda tools/share-gpu $(PYTEST)
+
+# The dispatchers of SGLang, vLLM, Megatron-LM and torchtitan, from their releases. It needs a GPU.
+test-clients: python
+	$(PYTHON) -m pip download --quiet --no-deps --dest $(BUILD)/clients --requirement tests/python/clients/requirements.txt
+	$(PYTHON) tests/python/clients/frameworks.py $(BUILD)/clients
+	FERRY_DEVICE=cuda FERRY_CLIENTS=$(BUILD)/clients tools/share-gpu $(PYTEST) tests/python/clients
+
+# Installs the last commit in each of pip's ways. It compiles the library three times.
+test-package: $(filter $(VENV)/%,$(PYTHON))
+	@tools/install-packages build
+	$(PYTHON) -m pytest tests/package
 
 memcheck: build
 	FERRY_REQUIRE_GPU=1 tools/memcheck $(BUILD)/ferry-tests
@@ -36,15 +66,19 @@ tsan asan:
 	cmake -S . -B $(BUILD)-$@ -G Ninja -DFERRY_SANITIZE=$(SANITIZE) -DFERRY_CUDA=OFF -DFERRY_BUILD_PROGRAMS=OFF \
 	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1'
 	cmake --build $(BUILD)-$@ --parallel $$(nproc)
-	setarch -R $(CTEST) --test-dir $(BUILD)-$@ -E '^Cuda/|/Large\.|$(SKIP)'
+	setarch -R $(CTEST) --test-dir $(BUILD)-$@ --parallel 2 -E '^Cuda/|/Large\.|$(SKIP)'
 
-lint: build
+lint: python
 	@tools/install-packages lint
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m mypy
 	tools/lint $(BUILD)
 
-format:
+format: $(filter $(VENV)/%,$(PYTHON))
 	@tools/install-packages lint
 	git ls-files -co --exclude-standard '*.[ch]pp' '*.cu' '*.cuh' | xargs clang-format-19 -i
+	$(PYTHON) -m ruff format
 
 install: build
 	cmake --install $(BUILD) --prefix $(PREFIX)

@@ -20,6 +20,11 @@ FERRY_HD void plead_stalled(const Frame& frame) {
   }
 }
 
+FERRY_HD bool is_waiting(const Frame& frame, i32 rank) {
+  return load_relaxed(frame.milestone(Milestone::stalled, rank)) >
+         load_relaxed(frame.milestone(Milestone::finished, rank));
+}
+
 FERRY_HD Verdict verdict_of(const Frame& frame, i32 rank) {
   return {load_acquire(frame.milestone(Milestone::abandoned, rank))};
 }
@@ -34,9 +39,9 @@ FERRY_HD i32 culprit_behind(const Frame& frame, i32 awaited) {
   i32 culprit = awaited;
   u64 least = frame.sequence;
   for (const i32 rank : below(frame.lane.ranks)) {
-    const u64 finished = load_relaxed(frame.milestone(Milestone::finished, rank));
-    if (load_relaxed(frame.milestone(Milestone::stalled, rank)) > finished) continue;
+    if (is_waiting(frame, rank)) continue;
     if (rank == awaited) return rank;
+    const u64 finished = load_relaxed(frame.milestone(Milestone::finished, rank));
     if (finished < least) {
       culprit = rank;
       least = finished;

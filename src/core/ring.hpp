@@ -115,11 +115,15 @@ class Legs {
     return true;
   }
 
+  // A closed gate: if there are several, one whose rank is not itself waiting.
   [[nodiscard]] FERRY_HD Stall stall() const {
+    i32 rank = legs_[0].rank;
     for (const i32 i : below(size_)) {
-      if (!is_open(frame_, legs_[i])) return {awaited, legs_[i].rank};
+      if (is_open(frame_, legs_[i])) continue;
+      rank = legs_[i].rank;
+      if (!is_waiting(frame_, rank)) break;
     }
-    return {awaited, legs_[0].rank};
+    return {awaited, rank};
   }
 
   // Tells each receiver that its message is whole, and counts the bytes that crossed.

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 import triton
 import triton.language
-from frameworks import load
 
 from batch import Batch, same
+from frameworks import load
 from ranks import graphed, ranks
 
 UNQUANTIZED = mock.MagicMock(is_block_quantized=False, quant_dtype=None, block_shape=None, a1_scale=None, a2_scale=None)

@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.distributed as dist
-from frameworks import load
 
 from batch import Batch, same
+from frameworks import load
 from ranks import graphed, ranks
 
 

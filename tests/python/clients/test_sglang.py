@@ -7,9 +7,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from frameworks import load
 
 from batch import Batch, same
+from frameworks import load
 from ranks import graphed, ranks
 
 
