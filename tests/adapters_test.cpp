@@ -69,6 +69,25 @@ TEST_P(Suite, ARefusedSendHoldsItsLaneLikeThePeers) {
   });
 }
 
+TEST_P(Suite, ASendThatDoesNotFitMayWait) {
+  run(2, [](Rank& r) {
+    r.options.staging_bytes = kSmallestStaging;
+    Group group = r.group();
+    Scenario scenario = scattered({2, 600}, 6, 2);
+    scenario.max_tokens = 600;
+    Trial trial(scenario, group, *r.machine);
+    Launch launch = r.launch();
+    launch.send_may_wait = true;
+    Sent sent = group.send_dispatch(trial.tokens(), trial.routing(), launch);
+    sent.pending.receive();
+    trial.check(sent.received);
+    EXPECT_EQ(r.log().find("sends receive at once") != std::string::npos, r.rank == 1);
+    trial.run_experts(sent.received.route, false);
+    group.send_combine(trial.expert_rows(), sent.received.route, trial.sum(), launch).receive();
+    trial.check_sum();
+  });
+}
+
 TEST_P(Suite, CountsOfPicks) {
   run(3, [](Rank& r) {
     Group group = r.group();

@@ -34,6 +34,9 @@ struct Launch {
   std::optional<Stream> after = std::nullopt;
   /// [R] int64 counters. The call adds the nanoseconds that it waited for each rank to make it.
   std::optional<View> waits = std::nullopt;
+  /// A send that cannot stage its whole batch receives at once, where it would be refused. It still holds its
+  /// lane.
+  bool send_may_wait = false;
 };
 
 namespace runtime {

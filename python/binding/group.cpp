@@ -43,7 +43,8 @@ Launch TensorGroup::read(const LaunchArguments& launch) const {
   return {.stream = stream_at(launch.stream),
           .sms = torch_.small_integer(launch.sms, "sms"),
           .after = launch.after ? std::optional(stream_at(*launch.after)) : std::nullopt,
-          .waits = torch_.optional_view(launch.waits, {"waits", 1, {Type::int64}})};
+          .waits = torch_.optional_view(launch.waits, {"waits", 1, {Type::int64}}),
+          .send_may_wait = true};
 }
 
 Route TensorGroup::read(const TensorRoute& route) const {

@@ -21,7 +21,7 @@ class Segments {
       const std::lock_guard lock(lent().mutex);
       return lent().arrays.emplace(array.data, std::move(array.storage)).first->first;
     } catch (const std::exception&) {
-      return nullptr;  // torch frees what it has cached, tries again, and then raises its own error
+      return nullptr;  // torch raises its own error
     }
   }
 

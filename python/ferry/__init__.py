@@ -3,7 +3,7 @@
 from ferry import _core
 from ferry._errors import Error, InvalidArgument, Refused, SystemFailure, Timeout
 from ferry._group import Group, MemoryUse, Received
-from ferry._route import Placement, Route
+from ferry._route import Layout, Placement, Route
 
 __version__ = _core.VERSION
 
@@ -11,6 +11,7 @@ __all__ = [
     "Error",
     "Group",
     "InvalidArgument",
+    "Layout",
     "MemoryUse",
     "Placement",
     "Received",

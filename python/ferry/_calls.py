@@ -51,7 +51,7 @@ def dispatch(
         shape.max_tokens,
         max_rows,
         False,
-        Placement._table_of(shape.placement),
+        Placement._table_of(engine, shape.placement),
     )
     return engine.core.dispatch(
         _core.Tokens(x, scales, weights, QUANTIZERS[quantize]),
@@ -75,7 +75,7 @@ def redispatch(
     engine = engine_of(group)
     return engine.core.redispatch(
         _core.Tokens(x, None, weights),
-        core_route(table, origins, shape, sizes),
+        core_route(engine, table, origins, shape, sizes),
         _core.Launch(engine.stream(), None, sms),
         _outputs(engine, shape, zero, column_major=False, experts=False),
     )
@@ -104,7 +104,7 @@ def combine(
         rows,
         weights,
         values,
-        core_route(table, origins, shape, sizes),
+        core_route(engine, table, origins, shape, sizes),
         _core.Sum(None, token_weights, bias, bool(round_once)),
         _core.Launch(engine.stream(), None, sms),
     )

@@ -85,7 +85,7 @@ def _round_trip(rank: int, ranks: int, store: str) -> str:
     with ferry.Group(device=device, timeout=30) as group:
         x = (torch.arange(256 * 1024, device=group.device) % 251 + rank).float().view(256, 1024)
         picks = (torch.arange(min(ranks, 64), device=group.device) + rank).remainder(ranks).expand(len(x), -1)
-        received = group.dispatch(x, picks, experts=ranks)
+        received = group.dispatch(x, picks, num_experts=ranks)
         right = torch.equal(group.combine(received.rows, received.route), x * picks.shape[1])
         group.check()
         if not right:

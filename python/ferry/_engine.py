@@ -6,6 +6,7 @@ from typing import NoReturn
 import torch
 
 from ferry import _core, _settings
+from ferry._errors import InvalidArgument
 from ferry._members import members_of
 from ferry._pool import Pool
 
@@ -32,10 +33,28 @@ class Engine:
         allow_slower_link: bool = True,
         names: Mapping[str, str] | None = None,
     ) -> None:
-        timeout = float(_settings.timeout() if timeout is None else timeout)
-        self.device = _settings.device(device)
+        patience, objection = 100.0, ""
+        try:
+            timeout = _settings.timeout() if timeout is None else timeout
+            if not isinstance(timeout, int | float) or not 0.001 <= timeout <= 1e7:
+                raise InvalidArgument(f"timeout is {timeout!r}; expected 0.001 to 1e7 seconds")
+            patience = float(timeout)
+            pool_bytes = _settings.pool_bytes() if pool_bytes is None else pool_bytes
+            for name, value, bits in (
+                ("staging_bytes", staging_bytes, 63),
+                ("pool_bytes", pool_bytes, 63),
+                ("sms", sms, 31),
+            ):
+                if not isinstance(value, int) or not 0 <= value < 1 << bits:
+                    raise InvalidArgument(f"{name} is {value!r}; expected an int from 0 to 2**{bits}")
+            self.device = _settings.device(device)
+        except (RuntimeError, TypeError) as error:
+            objection = str(error).removeprefix("ferry: ")
+        members = members_of(group, patience)
+        members.agree(objection)
+        assert pool_bytes is not None
+        self.rank, self.ranks, all_gather = members
         self._index: int | None = self.device.index
-        self.rank, self.ranks, all_gather = members_of(group, timeout)
         self.core = _core.Group(
             self.rank,
             self.ranks,
@@ -44,10 +63,10 @@ class Engine:
             self.stream(),
             lanes=lanes,
             staging_bytes=staging_bytes,
-            pool_bytes=_settings.pool_bytes() if pool_bytes is None else pool_bytes,
+            pool_bytes=pool_bytes,
             sms=sms,
-            timeout=timeout,
-            allow_slower_link=allow_slower_link,
+            timeout=patience,
+            allow_slower_link=bool(allow_slower_link),
             names=names or {},
         )
         self.pool = Pool.open(self.core, self.device)

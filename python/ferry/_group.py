@@ -45,6 +45,10 @@ def _needs_gradients(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in tensors)
 
 
+def _zeroes(zero_unused: bool | None) -> bool:
+    return torch.is_grad_enabled() if zero_unused is None else bool(zero_unused)
+
+
 def _goes_through_ops(tensors: Sequence[Tensor | None], numbers: Sequence[int]) -> bool:
     """The dispatcher costs more than the call, so only a call that is traced or differentiated takes it. It
     would also turn down an argument of the wrong type without a word to the peers."""
@@ -97,6 +101,7 @@ class Group:
             sms=sms,
             timeout=timeout,
             allow_slower_link=allow_slower_link,
+            names={"experts": "num_experts"},
         )
         self._number = next(self._numbers)
         _calls.engines[self._number] = self._engine
@@ -115,9 +120,9 @@ class Group:
     def device(self) -> torch.device:
         return self._engine.device
 
-    def local_experts(self, experts: int, placement: Placement | None = None) -> Sequence[int]:
+    def local_experts(self, num_experts: int, placement: Placement | None = None) -> Sequence[int]:
         """The ids of this rank's experts, in the order of their local ids."""
-        return experts_of(self.rank, self.ranks, experts) if placement is None else placement._local
+        return experts_of(self.rank, self.ranks, num_experts) if placement is None else placement._local
 
     def place(self, owners: Sequence[int]) -> Placement:
         """Puts expert e on rank `owners[e]`. Every rank passes the same list."""
@@ -130,7 +135,7 @@ class Group:
         picks: Tensor,
         weights: Tensor | None = None,
         *,
-        experts: int,
+        num_experts: int,
         layout: Layout = "expanded",
         alignment: int = 1,
         max_tokens: int = 0,
@@ -139,7 +144,7 @@ class Group:
         scales: Tensor | None = None,
         quantize: Literal["fp8", "fp8_power_of_two", "fp8_ue8m0"] | None = None,
         column_major_scales: bool = False,
-        zero_unused: bool = False,
+        zero_unused: bool | None = None,
         sms: int = 0,
     ) -> Received:
         """Sends each token to the ranks that hold its experts. Differentiable in `x` and `weights`.
@@ -148,7 +153,7 @@ class Group:
             x: [T, H] of any dtype.
             picks: [T, K] int32 or int64 expert ids, -1 for none.
             weights: [T, K] float32.
-            experts: E.
+            num_experts: E.
             layout: "expanded" has a row a pick, grouped by expert; "slabs" has the same as [L, capacity, H];
                 "compact" has a row for each token that picks an expert here.
             alignment: Each expert's rows start at a multiple of this.
@@ -159,22 +164,21 @@ class Group:
             scales: [T, S] of any dtype, which travel with the rows.
             quantize: Casts the rows to FP8 on the way, with a scale for each 128 elements.
             column_major_scales: Stores the received scales with their last two axes swapped.
-            zero_unused: Zeroes the rows that hold no token. A call that is differentiated always does.
+            zero_unused: Zeroes the rows that hold no token. Default: where gradients are enabled, since anything
+                in them would reach the experts' gradients.
             sms: Caps this call, and those that follow its route.
         """
-        shape = self._shape_of(picks, experts, layout, alignment, max_tokens, placement, sms)
+        shape = self._shape_of(picks, num_experts, layout, alignment, max_tokens, placement, sms)
         if not isinstance(quantize, str | None) or quantize not in _calls.QUANTIZERS:
             self._engine.refuse(f"passed {quantize!r} for quantize; expected one of {list(_calls.QUANTIZERS)}")
-        if _needs_gradients(x) and (quantize or scales is not None or x.dtype not in _ops.SUMMABLE):
-            self._engine.refuse(
-                "passed an x that requires gradients, which come back only for bfloat16, float16 or float32 "
-                "rows that are neither quantized nor scaled; detach it"
-            )
-        options = (max_rows, quantize, bool(column_major_scales), bool(zero_unused) or _needs_gradients(x, weights))
+        self._check_gradients(x, plain=quantize is None and scales is None)
+        options = (max_rows, quantize, bool(column_major_scales), _zeroes(zero_unused))
 
         if not _goes_through_ops((x, picks, weights, scales), (*shape, max_rows)):
             got = _calls.dispatch(x, picks, weights, scales, self._number, shape, *options)
-            route = Route(got.route.table, got.route.origins, shape, [x.shape[0], *got.rows.shape[:-1]], None)
+            route = Route(
+                got.route.table, got.route.origins, shape, [x.shape[0], *got.rows.shape[:-1]], None, placement
+            )
             counts = None if max_tokens else torch.tensor(got.host_counts, dtype=torch.int32, device="cpu")
             return Received(got.rows, got.scales, got.experts, got.weights, route, counts)
 
@@ -186,14 +190,15 @@ class Group:
             None if scales is None and quantize is None else row_scales,
             None if shape.layout == SLABS else ids,
             None if weights is None else labels,
-            Route(table, origins, shape, [x.shape[0], *rows.shape[:-1]], anchor),
+            Route(table, origins, shape, [x.shape[0], *rows.shape[:-1]], anchor, placement),
             None if max_tokens else counts,
         )
 
-    def redispatch(self, x: Tensor, route: Route, *, zero_unused: bool = False, sms: int = 0) -> Tensor:
+    def redispatch(self, x: Tensor, route: Route, *, zero_unused: bool | None = None, sms: int = 0) -> Tensor:
         """Sends other [T, H] rows to where a dispatch's went. The host never waits. Differentiable."""
         self._check_route(route)
-        zero = bool(zero_unused) or _needs_gradients(x)
+        self._check_gradients(x, plain=True)
+        zero = _zeroes(zero_unused)
         where = (route._table, route._origins, self._number)
         if not _goes_through_ops((x,), (sms,)):
             return _calls.redispatch(x, None, *where, route._shape, route._sizes, zero, sms).rows
@@ -290,7 +295,7 @@ class Group:
         if picks.dtype not in (torch.int64, torch.int32):
             refuse(f"passed picks of dtype {picks.dtype}; expected torch.int64 or torch.int32")
         if not isinstance(experts, int):
-            refuse(f"passed {experts!r} for experts; expected an int")
+            refuse(f"passed {experts!r} for num_experts; expected an int")
         if layout not in LAYOUTS:
             refuse(f"passed {layout!r} for layout; expected one of {list(LAYOUTS)}")
         if placement is not None and not isinstance(placement, Placement):
@@ -308,6 +313,13 @@ class Group:
             0 if placement is None else placement._number,
             max_tokens,
         )
+
+    def _check_gradients(self, x: Tensor, *, plain: bool) -> None:
+        if _needs_gradients(x) and not (plain and x.dtype in _ops.SUMMABLE):
+            self._engine.refuse(
+                "passed an x that requires gradients, which come back only for bfloat16, float16 or float32 "
+                "rows that are neither quantized nor scaled; detach it"
+            )
 
     def _check_route(self, route: Route) -> None:
         if not isinstance(route, Route):

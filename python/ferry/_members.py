@@ -14,6 +14,14 @@ class Members(NamedTuple):
     ranks: int
     all_gather: Callable[[bytes], bytes]
 
+    def agree(self, objection: str) -> None:
+        """Raises on every rank if any has an objection."""
+        size = 256
+        gathered = self.all_gather(objection.encode()[:size].ljust(size))
+        for rank in range(self.ranks):
+            if text := gathered[rank * size : (rank + 1) * size].rstrip().decode(errors="ignore"):
+                raise InvalidArgument(f"ferry: rank {self.rank}: set-up failed on rank {rank}: {text}", rank)
+
 
 def members_of(group: object, timeout: float) -> Members:
     """`group` is a torch process group, an mpi4py communicator, or None for torch's default group."""

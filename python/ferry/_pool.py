@@ -25,7 +25,7 @@ def _allocator() -> "torch._C._cuda_CUDAAllocator":
 class Pool:
     def __init__(self, core: _core.Group, device: torch.device) -> None:
         self._core = core
-        self._device = device
+        self._device, self._index = device, device.index
         self._segments = torch.cuda.MemPool(_allocator())
 
     @classmethod
@@ -45,11 +45,14 @@ class Pool:
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Falls back on torch's own memory when the pool is full, and in a capture: only a graph's own pool
         keeps an address for as long as the graph lives."""
-        if torch.cuda.is_current_stream_capturing() or not self._has_room(math.prod(shape) * dtype.itemsize):
-            return torch.empty(shape, dtype=dtype, device=self._device)
-        self._core.lend_segments()
-        with torch.cuda.use_mem_pool(self._segments, self._device.index):
-            return torch.empty(shape, dtype=dtype, device=self._device)
+        if not torch.cuda.is_current_stream_capturing() and self._has_room(math.prod(shape) * dtype.itemsize):
+            self._core.lend_segments()
+            try:
+                with torch.cuda.use_mem_pool(self._segments, self._index):
+                    return torch.empty(shape, dtype=dtype, device=self._device)
+            except torch.OutOfMemoryError:
+                pass  # torch empties its cache only for its own memory
+        return torch.empty(shape, dtype=dtype, device=self._device)
 
     def empty_with_slack(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """For sizes that differ a little in each call. A segment is never given back, so each new record

@@ -51,8 +51,11 @@ class Placement:
         self._by_number[self._number] = self
 
     @classmethod
-    def _table_of(cls, number: int) -> _core.Placement | None:
-        return cls._by_number[number]._table if number else None
+    def _table_of(cls, engine: Engine, number: int) -> _core.Placement | None:
+        placement = cls._by_number.get(number) if number else None
+        if number and placement is None:
+            engine.refuse("followed a route whose placement is gone; keep the group that made it")
+        return None if placement is None else placement._table
 
 
 class Shape(NamedTuple):
@@ -79,7 +82,13 @@ class Route:
     """Where a dispatch's tokens went. `combine` and `redispatch` follow it, on any group of the same ranks."""
 
     def __init__(
-        self, table: torch.Tensor, origins: torch.Tensor, shape: Shape, sizes: list[int], anchor: torch.Tensor | None
+        self,
+        table: torch.Tensor,
+        origins: torch.Tensor,
+        shape: Shape,
+        sizes: list[int],
+        anchor: torch.Tensor | None,
+        placement: Placement | None,
     ) -> None:
         self._table = table
         self._origins = origins
@@ -88,6 +97,7 @@ class Route:
         # Ties a combine to its dispatch for autograd, so that a rank whose experts did no work still takes
         # part in both backward calls.
         self._anchor = anchor
+        self._placement = placement  # the shape has only its number
 
     @property
     def rank_ends(self) -> torch.Tensor:
@@ -105,7 +115,9 @@ class Route:
         return expert_ends(self._table, self._shape.ranks, self._shape.local_experts)
 
 
-def core_route(table: torch.Tensor, origins: torch.Tensor, shape: Shape, sizes: Sequence[int]) -> _core.Route:
+def core_route(
+    engine: Engine, table: torch.Tensor, origins: torch.Tensor, shape: Shape, sizes: Sequence[int]
+) -> _core.Route:
     rows, slab_rows = (sizes[1] * sizes[2], sizes[2]) if shape.layout == SLABS else (sizes[1], 0)
     # A combine needs only a bound on the tokens from any one rank.
     max_tokens = shape.max_tokens or origins.shape[0]
@@ -115,5 +127,5 @@ def core_route(table: torch.Tensor, origins: torch.Tensor, shape: Shape, sizes: 
         shape[:8],
         (sizes[0], max_tokens, rows, slab_rows),
         CORE_LAYOUTS[shape.layout],
-        Placement._table_of(shape.placement),
+        Placement._table_of(engine, shape.placement),
     )

@@ -53,7 +53,7 @@ void take_arrays(core::CombineCall& call, const backend::Backend& backend, const
   call.pullable = compact && !rows.weights;
 }
 
-void choose_delivery(core::CombineCall& call, const Turn& turn, const Route& route, Delivery delivery) {
+void choose_delivery(core::CombineCall& call, Turn& turn, const Route& route, Delivery delivery) {
   const core::Shape& shape = call.header.shape;
   if (delivery == Delivery::direct && !call.pullable) {
     throw Objection("asked for direct delivery of rows that it must sum or weight first");

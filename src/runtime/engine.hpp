@@ -40,17 +40,21 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // Collective.
   void reset();
 
+  // True once.
+  [[nodiscard]] bool first_waiting_send() { return !send_has_waited_.exchange(true); }
+  void log(std::string_view line) const;
+
  private:
   void connect(const Roster& roster);
   void settle_sms();
   void make_state();
   void set_deadline(std::chrono::nanoseconds timeout);
-  void log(std::string_view line) const;
 
   Membership membership_;
   GroupOptions options_;
   std::unique_ptr<backend::Backend> backend_;
   std::optional<Fabric> fabric_;
+  std::atomic<bool> send_has_waited_ = false;
   i32 sharing_ = 1;
   backend::Capacity capacity_{};
 

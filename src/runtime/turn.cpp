@@ -11,6 +11,7 @@ Turn::Turn(Engine& engine, core::Operation operation, const Launch& launch, Mode
       operation_(operation),
       launch_(launch),
       mode_(mode),
+      at_once_(mode == Mode::whole),
       hold_(engine.lanes().take(launch.lane)) {
   engine.watchdog().throw_if_halted();
 }
@@ -34,7 +35,7 @@ i32 Turn::choose_sms(i32 preferred) {
   return sms_ = std::min(preferred > 0 ? preferred : engine_.default_sms(), limit);
 }
 
-bool Turn::sends_ahead(const core::Format& format, i64 messages, bool in_place) const {
+bool Turn::sends_ahead(const core::Format& format, i64 messages, bool in_place) {
   const core::Ring& ring = format.ring(core::Way::ahead);
   const i64 slots = messages * format.pieces();
   check_range("the number of messages to one rank", slots, 0, INT32_MAX);
@@ -43,10 +44,17 @@ bool Turn::sends_ahead(const core::Format& format, i64 messages, bool in_place) 
     if (launch_.delivery == Delivery::direct)
       throw Objection("asked for direct delivery in a split call, which stages");
     if (slots <= ring.slots) return true;
-    throw Objection(
-        "split a call that may send {} bytes to one rank, capacity is {}; raise staging_bytes to {}", bytes,
-        engine_.layout().ring_bytes(),
-        core::WindowLayout::staging_for(engine_.ranks(), bytes) * engine_.options().lanes);
+    const i64 needed = core::WindowLayout::staging_for(engine_.ranks(), bytes) * engine_.options().lanes;
+    if (!launch_.send_may_wait) {
+      throw Objection(
+          "split a call that may send {} bytes to one rank, capacity is {}; raise staging_bytes to {}", bytes,
+          engine_.layout().ring_bytes(), needed);
+    }
+    if (engine_.first_waiting_send())
+      engine_.log(fmt::format("sends receive at once, since leaving that for later takes {} bytes of staging",
+                              needed));
+    at_once_ = true;
+    return false;
   }
   // Going ahead saves the wait for the headers, but costs the receiver a copy that direct rows do not need.
   constexpr i64 kCheaperThanWaiting = 128 << 10;

@@ -53,8 +53,8 @@ class Turn {
   i32 choose_sms(i32 preferred);
 
   // Whether the call stages its whole batch at once, given the most `messages` that it can send to one rank
-  // in a pass. Throws if it is split and cannot.
-  [[nodiscard]] bool sends_ahead(const core::Format& format, i64 messages, bool in_place) const;
+  // in a pass. Throws if it is split and has to, but cannot.
+  [[nodiscard]] bool sends_ahead(const core::Format& format, i64 messages, bool in_place);
 
   // Where peers find these rows in this rank's pool, if the launch lets them and they can.
   [[nodiscard]] core::Offer offer(core::Input rows, i64 count, i64 row_bytes) const;
@@ -69,8 +69,9 @@ class Turn {
   // Runs the whole call or its send. `keepsake` holds whatever the receive will touch.
   template <class Call>
   Pending complete(Call& call, std::shared_ptr<const void> keepsake) {
-    run(call, {.open = !opened_, .exchange = mode_ == Mode::whole});
+    run(call, {.open = !opened_, .exchange = at_once_});
     if (mode_ == Mode::whole) return {};
+    if (at_once_) return pending([](Engine&, Stream) {});
     call.steps = {.exchange = true};
     return pending([call, sms = sms_, keepsake = std::move(keepsake)](Engine& engine, Stream stream) {
       engine.backend().launch(&call, {stream, sms});
@@ -85,6 +86,7 @@ class Turn {
   core::Operation operation_;
   Launch launch_;
   Mode mode_;
+  bool at_once_;  // the first launch to move rows also receives
   Lanes::Hold hold_;
   i32 sms_ = 1;
   bool opened_ = false;

@@ -1,7 +1,8 @@
 """`deep_ep.Buffer`, normal and low-latency, and what its clients rely on."""
 
 import itertools
-import logging
+import os
+import tempfile
 import threading
 
 import pytest
@@ -215,8 +216,8 @@ def test_low_latency_formats_handle_and_statistics(rank):
 )
 @ranks(2)
 def test_the_size_hint_is_just_enough_for_hooks(rank, hidden, picks, splits):
-    warnings = []
-    logging.getLogger("ferry").addFilter(warnings.append)
+    log = tempfile.TemporaryFile()  # noqa: SIM115
+    os.dup2(log.fileno(), 2)
     batch = Batch([7, 7], experts=20, picks=picks, hidden=hidden, ids=list(range(picks)))
     buffer = low_latency(7, hidden)
     rows, _, handle, _, hook = buffer.low_latency_dispatch(
@@ -226,7 +227,8 @@ def test_the_size_hint_is_just_enough_for_hooks(rank, hidden, picks, splits):
     out, _, hook = buffer.low_latency_combine(rows, batch.ids, batch.weights, handle, return_recv_hook=True)
     hook()
     same(out, batch.weighted())
-    assert len(warnings) == (not splits)
+    log.seek(0)
+    assert log.read().count(b"sends receive at once") == (not splits)
 
 
 @pytest.mark.parametrize("with_hook", [False, True])
@@ -258,3 +260,18 @@ def test_wrong_low_latency_arguments(rank, with_hook):
             if with_hook:
                 hook()
     same(buffer.low_latency_combine(**back[1], overlap=False, block_m=64)[0], batch.weighted())
+
+
+@ranks(2)
+def test_a_wrong_argument_leaves_another_pending_call_alone(rank):
+    batch = Batch([8, 8], picks=8)
+    buffer = low_latency()
+    wrong = batch.x.double() if rank == 1 else batch.x
+    hook = buffer.low_latency_dispatch(wrong, batch.ids, 8, 12, return_recv_hook=True)[-1]
+    rows, counts, _, _, receive = buffer.low_latency_dispatch(
+        batch.x, batch.ids, 8, 12, use_fp8=False, return_recv_hook=True
+    )
+    with refused(rank, 1, "passed x of dtype torch.float64", buffer._transport.core.check):
+        hook()
+    receive()
+    batch.check_slabs(rows, counts)

@@ -48,4 +48,5 @@ def test_doctor():
 def test_doctor_says_what_to_mend():
     done = python("-m", "ferry", "doctor", "--ranks", "1", FERRY_POOL_MIB="plenty")
     assert done.returncode == 1
-    assert "FAIL round trip, rank 0: ferry: FERRY_POOL_MIB is 'plenty'" in done.stdout
+    assert "FAIL round trip" in done.stdout
+    assert "FERRY_POOL_MIB is 'plenty'" in done.stdout

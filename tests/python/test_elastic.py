@@ -194,6 +194,7 @@ def test_megatron_backward_on_a_larger_buffer(rank):
 def test_torchtitan(rank):
     size = deep_ep.ElasticBuffer.get_buffer_size_hint(dist.group.WORLD, 16, 256, num_topk=3, use_fp8_dispatch=False)
     buffer = elastic(num_bytes=size)
+    assert buffer.get_buffer_size_hint(buffer.group, 8192, 7168) > buffer.get_buffer_size_hint(buffer.group, 4096, 7168)
     for tokens in (16, 3):
         batch = Batch([tokens, tokens])
 
@@ -245,6 +246,12 @@ def test_a_deferred_epilogue(rank):
     same(out, batch.once_a_pick())
     same(back, batch.weights * (batch.ids >= 0))
 
+    for _ in range(20):  # a refusal comes after the deferred call before it
+        first = dispatch(buffer, batch, **deferred)
+        with refused(rank, 1, "passed a tuple of 1 for x", buffer._transport.core.check):
+            buffer.dispatch((batch.x,) if rank == 1 else batch.x, batch.ids, num_experts=12)
+        batch.check_compact(*first.current_stream_wait()[:2])
+
 
 @pytest.mark.parametrize("with_event", [False, True])
 @ranks(2)
@@ -256,7 +263,7 @@ def test_memory_stays_flat_while_the_host_runs_ahead(rank, with_event):
     expected = batch.once_a_rank()
     buffer = elastic(128)
     wrong = torch.zeros((), dtype=torch.int64, device=DEVICE)
-    reserved = []
+    memory, outputs = [], []
 
     def options():
         return {"previous_event": buffer.capture() if with_event else None, "async_with_compute_stream": True}
@@ -269,12 +276,13 @@ def test_memory_stays_flat_while_the_host_runs_ahead(rank, with_event):
         )
         event.current_stream_wait()
         out, _, event = buffer.combine(rows + 0, handle, **options())
+        outputs.append(torch.multiprocessing.reductions.StorageWeakRef(rows.untyped_storage()))
         del rows, handle
         event.current_stream_wait()
         wrong += (out != expected).sum()
-        reserved.append(torch.cuda.memory_reserved() if ON_GPU else buffer._transport.core.memory().pool_mapped)
+        memory.append(torch.cuda.memory_reserved() if ON_GPU else sum(not output.expired() for output in outputs))
     assert wrong == 0
-    assert reserved[-1] == reserved[50]
+    assert memory[-1] == memory[50]
 
 
 @ranks(2)

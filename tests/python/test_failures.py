@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ ELSEWHERE = "cpu" if ON_GPU else "meta"
 
 
 def round_trip(group, batch):
-    got = group.dispatch(batch.x, batch.ids, batch.weights, experts=batch.experts)
+    got = group.dispatch(batch.x, batch.ids, batch.weights, num_experts=batch.experts)
     same(group.combine(got.rows, got.route, got.weights), batch.weighted())
     return got
 
@@ -32,7 +33,7 @@ def round_trip(group, batch):
 @ranks(2)
 def test_a_wrong_argument_of_dispatch(rank, training):
     batch = Batch([5, 6])
-    good = {"x": batch.x, "picks": batch.ids, "weights": batch.weights.requires_grad_(training), "experts": 12}
+    good = {"x": batch.x, "picks": batch.ids, "weights": batch.weights.requires_grad_(training), "num_experts": 12}
     with ferry.Group() as group:
         for wrong, text in (
             ({"x": [1.0]}, "passed a list for x; expected a tensor"),
@@ -47,8 +48,8 @@ def test_a_wrong_argument_of_dispatch(rank, training):
             ({"picks": None}, "passed None for picks"),
             ({"weights": batch.weights.double()}, "passed weights of dtype torch.float64; expected torch.float32"),
             ({"weights": batch.weights[:, :2]}, "passed weights of shape [6, 2]; expected [6, 3]"),
-            ({"experts": 12.0}, "passed 12.0 for experts"),
-            ({"experts": 2**40}, f"passed {2**40} for experts"),
+            ({"num_experts": 12.0}, "passed 12.0 for num_experts"),
+            ({"num_experts": 2**40}, f"passed {2**40} for num_experts"),
             ({"layout": "dense"}, "passed 'dense' for layout"),
             ({"quantize": "fp4"}, "passed 'fp4' for quantize"),
             ({"alignment": None}, "passed None for alignment"),
@@ -86,7 +87,7 @@ def test_a_bad_id_is_named_on_every_rank(rank):
     with ferry.Group() as group:
         ids = batch.ids.index_fill(0, torch.tensor([2], device=DEVICE), 2**32 + 1) if rank == 1 else batch.ids
         with pytest.raises(ferry.Refused, match=str(2**32 + 1)) as caught:
-            group.dispatch(batch.x, ids, experts=12)
+            group.dispatch(batch.x, ids, num_experts=12)
         assert caught.value.culprit == 1
         round_trip(group, batch)
 
@@ -101,7 +102,7 @@ def test_no_memory_for_the_output(rank):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(torch.OutOfMemoryError if rank else ferry.Refused):
             if rank == 1:
                 patch.setattr(group._engine, "row_maker", lambda exact: exhausted)
-            group.dispatch(batch.x, batch.ids, experts=12)
+            group.dispatch(batch.x, batch.ids, num_experts=12)
             group.barrier()
         if rank == 1 and ON_GPU:
             group.barrier()  # rank 0 heard of it only in its next call
@@ -160,13 +161,22 @@ def test_a_rank_that_never_joins(rank):
     dist.barrier()
 
 
-def test_bad_settings(monkeypatch):
+def test_no_process_group():
     with pytest.raises(ferry.InvalidArgument, match="init_process_group"):
         ferry.Group(device="cpu")
-    for name, value in (("FERRY_TIMEOUT", "soon"), ("FERRY_DEVICE", "tpu")):
-        with monkeypatch.context() as patch, pytest.raises(ferry.InvalidArgument, match=f"{name} is '{value}'"):
-            patch.setenv(name, value)
-            ferry.Group()
+
+
+@ranks(2)
+def test_one_ranks_bad_setting_fails_all(rank):
+    for settings, options, text in (
+        ({"FERRY_TIMEOUT": "soon"}, {}, "FERRY_TIMEOUT is 'soon'"),
+        ({"FERRY_DEVICE": "tpu"}, {}, "FERRY_DEVICE is 'tpu'"),
+        ({}, {"sms": "4"}, "sms is '4'"),
+        ({}, {"device": "meta"}, "the device is meta"),
+    ):
+        with mock.patch.dict(os.environ, settings if rank else {}), pytest.raises(ferry.InvalidArgument) as caught:
+            ferry.Group(**options if rank else {})
+        assert f"set-up failed on rank 1: {text}" in str(caught.value)
 
 
 @ranks(2)
@@ -217,7 +227,7 @@ else:
     dist.init_process_group("gloo", init_method=sys.argv[1], rank=int(sys.argv[2]), world_size=2)
     group = ferry.Group()
 x = torch.full((3, 8), group.rank + 1.0, device=group.device)
-got = group.dispatch(x, torch.tensor([[0, 1]] * 3, device=group.device), experts=2)
+got = group.dispatch(x, torch.tensor([[0, 1]] * 3, device=group.device), num_experts=2)
 assert got.rows[:, 0].tolist() == [1, 1, 1, 2, 2, 2]
 """
 

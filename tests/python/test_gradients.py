@@ -42,7 +42,7 @@ class Layer:
 
 def sharded(group, layout, by_token=False, **options):
     def forward(x, ids, weights, gains):
-        got = group.dispatch(x, ids, None if by_token else weights, experts=12, layout=layout, **options)
+        got = group.dispatch(x, ids, None if by_token else weights, num_experts=12, layout=layout, **options)
         if layout == "compact":
             rows = ((got.rows[:, None] * gains[got.experts]).tanh() * got.weights[..., None]).sum(1)
             return group.combine(rows, got.route, bias=x)
@@ -63,13 +63,26 @@ def test_every_layout(rank):
                 layer.check(sharded(group, layout, by_token=True, **options))
 
 
+@ranks(2)
+def test_only_the_experts_train(rank):
+    torch.use_deterministic_algorithms(True)  # fills new memory with NaN
+    batch = Batch([7, 12], hidden=HIDDEN, dtype=torch.float32)
+    expected = sum(batch.all_x[s][t] * batch.all_weights[s][t, k] for picks in batch.picks_here() for s, t, k in picks)
+    with ferry.Group() as group:
+        for options in ({"alignment": 8}, {"max_tokens": 12}, {"layout": "slabs"}):
+            gain = torch.ones(HIDDEN, device=DEVICE, requires_grad=True)
+            got = group.dispatch(batch.x, batch.ids, batch.weights, num_experts=12, **options)
+            group.combine(got.rows * gain, got.route, got.weights).sum().backward()
+            assert gain.grad.tolist() == expected.tolist()
+
+
 @ranks(4)
 def test_empty_ranks(rank):
     """S4. A rank that receives nothing skips its experts, so its rows are not even part of its graph."""
     with ferry.Group() as group:
 
         def forward(x, ids, weights, gains):
-            got = group.dispatch(x, ids, weights, experts=12)
+            got = group.dispatch(x, ids, weights, num_experts=12)
             assert got.rows.shape == (36 if rank == 0 and sum(tokens) else 0, HIDDEN)
             if len(got.rows) == 0:
                 return x + group.combine(x.new_empty(0, HIDDEN), got.route, x.new_empty(0).detach())
@@ -120,7 +133,7 @@ def test_compiled_with_checkpointing(rank, max_tokens):
 def test_redispatch_and_second_derivatives(rank):
     batch = Batch([7, 12], hidden=HIDDEN, dtype=torch.float32)
     with ferry.Group() as group:
-        route = group.dispatch(batch.x, batch.ids, experts=12).route
+        route = group.dispatch(batch.x, batch.ids, num_experts=12).route
         x = batch.x.clone().requires_grad_()
         picks = (batch.ids >= 0).sum(1, keepdim=True)
         (first,) = torch.autograd.grad(
@@ -146,3 +159,11 @@ def test_fake_kernels_agree_with_the_real_ones(rank):
             shape = group._shape_of(batch.ids, 7, layout, 4, max_tokens, None, 0)
             arguments = (batch.x, batch.ids, batch.weights, None, group._number, list(shape), max_rows, quantize)
             torch.library.opcheck(ferry._ops.dispatch, (*arguments, column_major, False), test_utils="test_faketensor")
+
+            got = group.dispatch(batch.x, batch.ids, batch.weights, num_experts=7, layout=layout, max_tokens=max_tokens)
+            route = (got.route._table, got.route._origins, group._number, list(got.route._shape), got.route._sizes)
+            for op, arguments in (
+                (ferry._ops.redispatch, (batch.x, batch.weights, *route, False, 0)),
+                (ferry._ops.combine, (got.rows, None, None, got.weights, None, None, *route, False, 0)),
+            ):
+                torch.library.opcheck(op, arguments, test_utils="test_faketensor")

@@ -12,7 +12,7 @@ from ranks import DEVICE, ON_GPU, gpu_only, graphed, ranks
 
 
 def dispatch(group, batch, **options):
-    return group.dispatch(batch.x, batch.ids, batch.weights, experts=batch.experts, **options)
+    return group.dispatch(batch.x, batch.ids, batch.weights, num_experts=batch.experts, **options)
 
 
 @ranks(3)
@@ -63,7 +63,9 @@ def test_a_placement(rank):
         assert list(group.local_experts(5, placement)) == batch.local
         got = dispatch(group, batch, placement=placement)
         batch.check_grouped(got.rows, got.route.expert_ends, got.weights)
-        same(group.combine(got.rows, got.route, got.weights), batch.weighted())
+    del group, placement
+    with ferry.Group() as other:
+        same(other.combine(got.rows, got.route, got.weights), batch.weighted())
 
 
 @ranks(2)
@@ -152,7 +154,7 @@ def test_calls_run_on_the_current_stream(rank):
         if ON_GPU:
             torch.cuda._sleep(50_000_000)
         late.copy_(batch.x)
-        got = group.dispatch(late, batch.ids, experts=12, max_tokens=300)
+        got = group.dispatch(late, batch.ids, num_experts=12, max_tokens=300)
         same(group.combine(got.rows, got.route), batch.once_a_pick())
 
 

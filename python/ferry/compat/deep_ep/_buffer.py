@@ -69,15 +69,14 @@ class Buffer(LowLatency):
 
         lanes = LANES if low_latency_mode else 1
         staging = max(min(num_nvl_bytes + num_rdma_bytes, lanes * STREAMING_BYTES), num_rdma_bytes * low_latency_mode)
-        self._transport = Transport(self.group, lanes=lanes, staging_bytes=staging)
+        self._transport = Transport(self.group, lanes=lanes, staging_bytes=staging, kept=explicitly_destroy)
         self.rank, self.group_size = self._transport.rank, self._transport.ranks
-        self._split_bytes = staging if low_latency_mode else 0
-        self._zero_copy_rows = [None, None]
+        self._zero_copy_rows = {}
         self._scratch: dict[bool, torch.Tensor] = {}
 
     def destroy(self) -> None:
         self._transport.close()
-        self._zero_copy_rows, self._scratch = [None, None], {}
+        self._zero_copy_rows, self._scratch = {}, {}
 
     @staticmethod
     def is_sm90_compiled() -> bool:

@@ -54,7 +54,11 @@ class _Buffer:
         # There is one deadline, for host and device. An argument left at DeepEP's default leaves it to ours.
         chosen = [seconds for seconds, default in zip(timeouts, (300, 100), strict=True) if seconds != default]
         self._transport = Transport(
-            group, lanes=1, staging_bytes=min(self.num_bytes, STREAMING_BYTES), timeout=min(chosen, default=None)
+            group,
+            lanes=1,
+            staging_bytes=min(self.num_bytes, STREAMING_BYTES),
+            kept=explicitly_destroy,
+            timeout=min(chosen, default=None),
         )
         self.rank_idx = self.scaleup_rank_idx = self._transport.rank
         self.num_ranks = self.num_scaleup_ranks = self.num_nvlink_ranks = self._transport.ranks
@@ -74,9 +78,12 @@ class _Buffer:
         allow_hybrid_mode: bool = True,
         allow_multiple_reduction: bool = True,
     ) -> int:
-        """Any size works. This one holds a small batch whole, and is all that a large one streams through."""
+        """What holds a batch whole. Clients compare these to tell when to build anew, so it grows without bound.
+
+        Any size works, and a buffer takes no more than a batch streams through.
+        """
         rows = group.size() * num_max_tokens_per_rank * (1 if allow_multiple_reduction else num_topk or 8)
-        return min(round_up(max(rows, 1) * (2 * hidden + 512) * 17 // 16, 2 << 20), STREAMING_BYTES)
+        return round_up(max(rows, 1) * (2 * hidden + 512) * 17 // 16, 2 << 20)
 
     @staticmethod
     def capture() -> EventHandle:
@@ -98,8 +105,8 @@ class _Buffer:
         num_scaleout_topk: int = 0,
         rdma_gbs: float = 0,
         nvlink_gbs: float = 0,
-        sm_read_gbs: float = 0,
-        sm_write_gbs: float = 0,
+        sm_read_gbs: float = 200,
+        sm_write_gbs: float = 50,
     ) -> int:
         """The SMs that fill the link, or half of the GPU if nothing is to run beside the calls."""
         transport = self._transport

@@ -99,6 +99,9 @@ class LowLatencyHandle(Sequence[Any]):
         item = (self._source_tokens, self._ranges, self._route.max_tokens, self._hidden, self._route.experts)[index]
         return item() if callable(item) else item
 
+    def _shape(self) -> tuple[int, int, int]:
+        return self._route.local_experts, self._route.slab_rows, self._hidden
+
     def _picks(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Each received pick's row, or one past the last where there is none; and its origin."""
         route = self._route

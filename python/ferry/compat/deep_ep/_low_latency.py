@@ -1,7 +1,6 @@
 """The low-latency calls of DeepEP's `Buffer`: the slab layout, and split calls for the receive hooks."""
 
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -43,14 +42,14 @@ def staging_for(tokens: int, picks: int, hidden: int, ranks: int) -> int:
     return LANES * ranks * _route.round_up(tokens * picks * pieces * slot, 256) * 17 // 16
 
 
-def _nothing_to_receive() -> None:
-    """The hook of a call that was made whole."""
+def _hook_of(pending: _core.Hook | None, stream: int) -> Hook | None:
+    return None if pending is None else functools.partial(pending.receive, stream)
 
 
 class LowLatency:
     _transport: Transport
-    _split_bytes: int
-    _zero_copy_rows: list[torch.Tensor | None]
+    # Two of each shape, kept for good since a graph may use them.
+    _zero_copy_rows: dict[tuple[int, int, int], list[torch.Tensor | None]]
 
     @staticmethod
     def get_low_latency_rdma_size_hint(
@@ -91,7 +90,7 @@ class LowLatency:
             )
         if not tokens:
             tokens = -1  # refused by name; to the engine, 0 would mean no bound
-        split = return_recv_hook and self._can_split(tokens, topk_idx, x)
+        split = bool(return_recv_hook)
         sent = _core.Tokens(x, None, None, quantizer)
         routing = _core.Routing(topk_idx, num_experts, _core.Layout.slabs, 1, tokens)
         outputs = _core.Outputs(None if split else transport.row_maker(exact=False), False, False, True, False, load)
@@ -99,7 +98,7 @@ class LowLatency:
         with transport.call((x, topk_idx, load, waits), async_finish and not split) as call:
             got = transport.core.dispatch(sent, routing, self._launch(call.stream, call.after, split, waits), outputs)
             call.made = (got,)
-        hook = self._hook(got.hook, call.stream, return_recv_hook)
+        hook = _hook_of(got.hook, call.stream)
         route: _core.Route | None = got.route
         if route is None:  # refused, which the hook raises
             return None, None, None, call.event, hook
@@ -123,35 +122,43 @@ class LowLatency:
         """Returns the weighted sums, an event and a hook. Rows travel as they are, even with `use_logfmt`."""
         transport = self._transport
         known = isinstance(handle, LowLatencyHandle)
-        split = return_recv_hook and (not known or self._can_split(handle._route.max_tokens, topk_idx, x))
-        waits = combine_wait_recv_cost_stats
-        rows = self._zero_copy_rows[0] if zero_copy else x
+        split, waits = bool(return_recv_hook), combine_wait_recv_cost_stats
+        pair = self._zero_copy_pair(handle) if zero_copy and known else None
+        rows = x if pair is None else pair[0]
 
         with transport.call((rows, known and handle._route, topk_weights, waits), async_finish and not split) as call:
             launch = self._launch(call.stream, call.after, split, waits)
             pending: _core.Hook | None
-            if objection := self._objection(handle, topk_idx, topk_weights, zero_copy, fork_options):
+            if objection := self._objection(handle, topk_idx, topk_weights, pair, fork_options):
                 sums, pending = None, transport.core.refuse(objection, launch)
             else:
                 got = transport.core.combine(rows, None, None, handle._route, _core.Sum(out, topk_weights), launch)
                 call.made = (got,)
                 sums, pending = got.out, got.hook
-        if zero_copy:  # the caller may fill the next while this call still reads
-            self._zero_copy_rows.reverse()
-        return sums, call.event, self._hook(pending, call.stream, return_recv_hook)
+        if pair is not None:  # the caller may fill the next while this call still reads
+            pair.reverse()
+        return sums, call.event, _hook_of(pending, call.stream)
 
     def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> torch.Tensor:
         """The BF16 rows that the next combine with `zero_copy` reads in place of its `x`."""
         if not isinstance(handle, LowLatencyHandle):
             raise InvalidArgument(f"ferry: handle is {kind_of(handle)}; expected that of a low_latency_dispatch")
-        shape = (handle._route.local_experts, handle._route.slab_rows, handle._hidden)
-        rows = self._zero_copy_rows[0]
-        if rows is None or rows.shape != shape:
-            rows = self._zero_copy_rows[0] = torch.empty(shape, dtype=torch.bfloat16, device=self._transport.device)
+        pair = self._zero_copy_pair(handle)
+        rows = pair[0]
+        if rows is None:
+            rows = pair[0] = torch.empty(handle._shape(), dtype=torch.bfloat16, device=self._transport.device)
         return rows
 
+    def _zero_copy_pair(self, handle: LowLatencyHandle) -> list[torch.Tensor | None]:
+        return self._zero_copy_rows.setdefault(handle._shape(), [None, None])
+
+    @staticmethod
     def _objection(
-        self, handle: object, topk_idx: object, topk_weights: object, zero_copy: bool, options: dict[str, object]
+        handle: object,
+        topk_idx: object,
+        topk_weights: object,
+        pair: list[torch.Tensor | None] | None,
+        options: dict[str, object],
     ) -> str | None:
         if unknown := options.keys() - _OVERLAP_OPTIONS:
             return f"passed {', '.join(sorted(unknown))} to low_latency_combine, which has no such argument"
@@ -167,38 +174,12 @@ class LowLatency:
             return f"passed a topk_idx that is no tensor of shape {list(shape)}; expected that of the dispatch"
         if topk_weights is None:
             return "passed None for topk_weights; expected a tensor"
-        if zero_copy and self._zero_copy_rows[0] is None:
+        if pair is not None and pair[0] is None:
             return "passed zero_copy=True without filling get_next_low_latency_combine_buffer(handle) first"
         return None
-
-    def _can_split(self, tokens: object, topk_idx: object, x: object) -> bool:
-        """All ranks must decide alike, so this goes by the bound on the tokens. A malformed call is taken to."""
-        if not (isinstance(tokens, int) and isinstance(topk_idx, torch.Tensor) and isinstance(x, torch.Tensor)):
-            return True
-        if topk_idx.dim() != 2 or x.dim() < 2 or x.shape[-1] == 0:
-            return True
-        # A dispatch sends a row once, with a note that is no larger.
-        width = x.shape[-1] * max(x.element_size() // 2, 1)
-        needed = staging_for(tokens, max(topk_idx.shape[1], 2), width, self._transport.ranks)
-        if needed > self._split_bytes:
-            _warn_of_whole_calls(needed)
-        return needed <= self._split_bytes
 
     def _launch(self, stream: int, after: int | None, split: bool, waits: object) -> _core.Launch:
         # Nothing runs beside a whole call, and its latency falls with more SMs.
         transport = self._transport
         sms = 0 if split else max(transport.default_sms, transport.max_sms // 2)
-        return _core.Launch(stream, after, sms, bool(split), waits)
-
-    @staticmethod
-    def _hook(pending: _core.Hook | None, stream: int, wanted: bool) -> Hook | None:
-        if pending is not None:
-            return functools.partial(pending.receive, stream)
-        return _nothing_to_receive if wanted else None
-
-
-@functools.cache
-def _warn_of_whole_calls(needed: int) -> None:
-    logging.getLogger("ferry").warning(
-        "ferry: low-latency calls receive at once, and not in their hooks, since that takes num_rdma_bytes=%d", needed
-    )
+        return _core.Launch(stream, after, sms, split, waits)

@@ -15,7 +15,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import torch
 
@@ -45,6 +45,9 @@ _NAMES = {
 _CALLS_AHEAD = 4
 
 
+_kept: set["Transport"] = set()
+
+
 def _tensors_in(values: Iterable[object]) -> Iterator[torch.Tensor]:
     for value in values:
         if isinstance(value, torch.Tensor) and value.is_cuda:
@@ -69,8 +72,9 @@ class _CallEnd(EventHandle):
     """Holds the tensors that a call touches until their own stream has waited for it. `record_stream` would
     keep their memory for longer: in a capture, until its end."""
 
-    def __init__(self, stream: torch.cuda.Stream, owner: torch.cuda.Stream, tensors: list[torch.Tensor]) -> None:
-        self._stream, self._owner, self._tensors = stream, owner, tensors
+    def __init__(self, stream: torch.cuda.Stream, owner: torch.cuda.Stream, tensors: Iterable[torch.Tensor]) -> None:
+        self._stream, self._owner = stream, owner
+        self._tensors = [tensor.detach() for tensor in tensors]  # the caller may empty its own with `set_`
         self._event = stream.record_event()
 
     def current_stream_wait(self) -> None:
@@ -108,7 +112,7 @@ class _Beside(Call):
         super().__init__(self._comm.cuda_stream, self._current.cuda_stream)
 
     def __exit__(self, *exception: object) -> None:
-        self.event = EventOverlap(_CallEnd(self._comm, self._current, list(_tensors_in((self._inputs, self.made)))))
+        self.event = EventOverlap(_CallEnd(self._comm, self._current, _tensors_in((self._inputs, self.made))))
 
 
 class _Ahead(Call):
@@ -133,7 +137,7 @@ class _Ahead(Call):
         torch.cuda.set_stream(self._current)
         for tensor in _tensors_in(self.made):
             tensor.record_stream(self._current)
-        end = _CallEnd(self._comm, self._current, list(_tensors_in(self._inputs)))
+        end = _CallEnd(self._comm, self._current, _tensors_in(self._inputs))
         if self._unfinished is not None and end._event is not None:
             self._unfinished.append(end._event)
         if not self._marked or exception[0] is not None:
@@ -142,8 +146,13 @@ class _Ahead(Call):
 
 
 class Transport(Engine):
-    def __init__(self, group: object, *, lanes: int, staging_bytes: int, timeout: float | None = None) -> None:
+    def __init__(
+        self, group: object, *, lanes: int, staging_bytes: int, kept: bool, timeout: float | None = None
+    ) -> None:
+        """`kept`: it lasts until `close` even if it is dropped, for the graphs that were captured on it."""
         super().__init__(group, lanes=lanes, staging_bytes=staging_bytes, timeout=timeout, names=_NAMES)
+        if kept:
+            _kept.add(self)
         self.on_gpu = self.device.type == "cuda"
         self.default_sms = self.core.default_sms()
         # Clients choose SM counts for a GPU of their own. On a CPU, they would be that many threads.
@@ -163,9 +172,7 @@ class Transport(Engine):
 
     def call(self, inputs: tuple[object, ...], asynchronous: bool, previous: object = None, *more: object) -> Call:
         """`previous` is the event that the call follows in place of the current stream, and `more` are others."""
-        if self._deferred is not None and self._deferred is not threading.current_thread():
-            self._deferred.join()
-            self._deferred = None
+        self._settle()
         first = None if previous is None else self._handle_of(previous)
         others = [handle for event in more if event is not None and (handle := self._handle_of(event))]
         if first is not None and self.on_gpu:
@@ -176,7 +183,7 @@ class Transport(Engine):
 
     def defer(self, work: Callable[[], Result]) -> Callable[[], Result]:
         """Makes a call that waits for its counts on another thread. Later calls come after it."""
-        self.call((), False)
+        self._settle()
         future: concurrent.futures.Future[Result] = concurrent.futures.Future()
         stream = torch.cuda.current_stream(self.device) if self.on_gpu else None
 
@@ -200,6 +207,21 @@ class Transport(Engine):
         if len(x) != 2:
             self.refuse(f"passed a tuple of {len(x)} for x; expected a tensor, or rows and their scales")
         return x[0], x[1]
+
+    def refuse(self, reason: str) -> NoReturn:
+        self._settle()
+        super().refuse(reason)
+
+    def close(self) -> None:
+        self._settle()
+        super().close()
+        _kept.discard(self)
+
+    def _settle(self) -> None:
+        """Waits until a deferred call has taken its turn."""
+        if self._deferred is not None and self._deferred is not threading.current_thread():
+            self._deferred.join()
+            self._deferred = None
 
     def _handle_of(self, event: object) -> EventHandle | None:
         handle = event.event if isinstance(event, EventOverlap) else event
