@@ -183,7 +183,7 @@ Combined TensorGroup::combine(nb::handle rows, nb::handle weights, nb::handle va
 
     Combined result{arguments.out};
     const auto make = [&](nb::object& tensor, Type made, std::int64_t columns) {
-      tensor = torch_.empty(nb::make_tuple(along.tokens, columns), torch_.dtype_of(made));
+      tensor = torch_.empty(Form::dense(along.tokens, columns), torch_.dtype_of(made));
       return View{torch_.data_of(tensor), made, along.tokens, columns};
     };
     sum.out = result.out.is_none() ? make(result.out, type, sent.rows.columns)
@@ -210,11 +210,11 @@ nb::tuple TensorGroup::count(nb::handle picks, nb::handle experts, std::uintptr_
   try {
     const Routing routing{.picks = torch_.view(picks, {"picks", 2, {Type::int64, Type::int32}}),
                           .experts = torch_.small_integer(experts, "experts")};
-    const nb::object of_ranks = torch_.empty(nb::int_(group->ranks()), torch_.dtype_of(Type::int32));
+    const nb::object of_ranks = torch_.empty(Form::dense(group->ranks()), torch_.dtype_of(Type::int32));
     const nb::object of_experts =
-        torch_.empty(nb::int_(std::clamp(routing.experts, 0, kMaxExperts)), torch_.dtype_of(Type::int32));
+        torch_.empty(Form::dense(std::clamp(routing.experts, 0, kMaxExperts)), torch_.dtype_of(Type::int32));
     const nb::object mask =
-        torch_.empty(nb::make_tuple(routing.picks.rows, group->ranks()), torch_.dtype_of(Type::byte));
+        torch_.empty(Form::dense(routing.picks.rows, group->ranks()), torch_.dtype_of(Type::byte));
     const PickCounts counts{View{torch_.data_of(of_ranks), Type::int32, group->ranks()},
                             View{torch_.data_of(of_experts), Type::int32, routing.experts},
                             View{torch_.data_of(mask), Type::byte, routing.picks.rows, group->ranks()}};

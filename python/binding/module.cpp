@@ -124,7 +124,7 @@ void bind_results(nb::module_& m) {
       .def_ro("hook", &Combined::hook);
   nb::class_<MemoryUse>(m, "MemoryUse")
       .def_ro("staging", &MemoryUse::staging)
-      .def_ro("pool_used", &MemoryUse::pool_used)
+
       .def_ro("pool_mapped", &MemoryUse::pool_mapped)
       .def_ro("pool_cap", &MemoryUse::pool_cap);
   nb::class_<Traffic>(m, "Traffic").def_ro("sent", &Traffic::sent).def_ro("pulled", &Traffic::pulled);
@@ -216,7 +216,12 @@ void bind_group(nb::module_& m) {
              return placement;
            })
       .def("allocate_on_host", &allocate_on_host)
-      .def("lend_segments", [](const TensorGroup& self) { Segments::take_from(self.open()); });
+      .def("lend_segments", [](const TensorGroup& self) {
+        const std::shared_ptr<Group> group = self.open();
+        Segments::take_from(group);
+        const MemoryUse use = group->memory();
+        return use.pool_cap - use.pool_used;
+      });
 }
 
 }  // namespace

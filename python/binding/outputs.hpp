@@ -33,13 +33,15 @@ class OutputMaker {
   [[nodiscard]] nb::object make(std::size_t bytes, Part part, const Route& route) const {
     const nb::handle int32 = torch_.dtype_of(Type::int32);
     const bool compact = route.layout == Layout::compact;
-    const auto labels = [&] { return compact ? shape_of(route, route.picks) : shape_of(route); };
+    const auto labels = [&] { return compact ? form_of(route, route.picks) : form_of(route); };
     switch (part) {
       case Part::table:
-        return torch_.empty(nb::int_(route.table_words()), int32);
+        return torch_.empty(Form::dense(route.table_words()), int32);
       case Part::origins:
-        return torch_.empty(nb::make_tuple(bytes / sizeof(std::int32_t) / (route.picks + 2), route.picks + 2),
-                            int32);
+        return torch_.empty(
+            Form::dense(static_cast<std::int64_t>(bytes / sizeof(std::int32_t)) / (route.picks + 2),
+                        route.picks + 2),
+            int32);
       case Part::rows:
         return make_rows(route);
       case Part::scales:
@@ -54,8 +56,9 @@ class OutputMaker {
 
   [[nodiscard]] nb::object make_rows(const Route& route) const {
     const nb::object dtype = casts() ? nb::borrow(torch_.fp8()) : torch_.dtype_of(arguments_.x);
-    const nb::tuple shape = shape_of(route, tokens_.rows.columns);
-    return outputs_.make_rows.is_none() ? torch_.empty(shape, dtype) : outputs_.make_rows(shape, dtype);
+    const Form form = form_of(route, tokens_.rows.columns);
+    return outputs_.make_rows.is_none() ? torch_.empty(form, dtype)
+                                        : outputs_.make_rows(form.sizes, form.strides, dtype);
   }
 
   [[nodiscard]] nb::object make_scales(const Route& route) const {
@@ -65,18 +68,20 @@ class OutputMaker {
         tokens_.scales ? tokens_.scales->columns : (tokens_.rows.columns + covered - 1) / covered;
     const nb::object dtype = casts() ? nb::borrow(torch_.dtype_of(packed ? Type::int32 : Type::float32))
                                      : torch_.dtype_of(arguments_.scales);
-    if (!outputs_.column_major) return torch_.empty(shape_of(route, columns), dtype);
-    const nb::tuple strides = route.layout == Layout::slabs
-                                  ? nb::make_tuple(columns * route.slab_rows, 1, route.slab_rows)
-                                  : nb::make_tuple(1, (route.rows + 3) / 4 * 4);
-    return torch_.empty(shape_of(route, columns), strides, dtype);
+    Form form = form_of(route, columns);
+    if (outputs_.column_major) {
+      form.strides = route.layout == Layout::slabs
+                         ? nb::make_tuple(columns * route.slab_rows, 1, route.slab_rows)
+                         : nb::make_tuple(1, (route.rows + 3) / 4 * 4);
+    }
+    return torch_.empty(form, dtype);
   }
 
   [[nodiscard]] bool casts() const { return tokens_.quantizer != Quantizer::none; }
 
-  static nb::tuple shape_of(const Route& route, auto... columns) {
-    return route.layout == Layout::slabs ? nb::make_tuple(route.local_experts, route.slab_rows, columns...)
-                                         : nb::make_tuple(route.rows, columns...);
+  static Form form_of(const Route& route, auto... columns) {
+    return route.layout == Layout::slabs ? Form::dense(route.local_experts, route.slab_rows, columns...)
+                                         : Form::dense(route.rows, columns...);
   }
 
   const Torch& torch_;

@@ -17,13 +17,6 @@ std::int64_t item(nb::handle tuple, int index) {
   return PyLong_AsLongLong(PyTuple_GetItem(tuple.ptr(), index));
 }
 
-nb::object call(nb::handle function, std::span<PyObject* const> arguments, nb::handle keywords) {
-  PyObject* const result =
-      PyObject_Vectorcall(function.ptr(), arguments.data(), arguments.size() - 2, keywords.ptr());
-  if (result == nullptr) throw nb::python_error();
-  return nb::steal(result);
-}
-
 }  // namespace
 
 Torch::Torch(nb::object device, std::map<std::string, std::string, std::less<>> names)
@@ -119,12 +112,11 @@ int Torch::small_integer(nb::handle value, const char* name) const {
   throw Complaint("passed {} for {}; expected an integer of at most 32 bits", number, name_of(name));
 }
 
-nb::object Torch::empty(nb::handle shape, nb::handle dtype) const {
-  return call(empty_, std::array{shape.ptr(), dtype.ptr(), device_.ptr()}, keywords_);
-}
-
-nb::object Torch::empty(nb::handle shape, nb::handle strides, nb::handle dtype) const {
-  return call(empty_strided_, std::array{shape.ptr(), strides.ptr(), dtype.ptr(), device_.ptr()}, keywords_);
+nb::object Torch::empty(const Form& form, nb::handle dtype) const {
+  const std::array arguments{form.sizes.ptr(), form.strides.ptr(), dtype.ptr(), device_.ptr()};
+  PyObject* const tensor = PyObject_Vectorcall(empty_strided_.ptr(), arguments.data(), 2, keywords_.ptr());
+  if (tensor == nullptr) throw nb::python_error();
+  return nb::steal(tensor);
 }
 
 void* Torch::data_of(nb::handle tensor) const { return PyLong_AsVoidPtr(tensor.attr(data_ptr_)().ptr()); }

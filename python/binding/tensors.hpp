@@ -5,10 +5,11 @@
 #include <fmt/format.h>
 #include <nanobind/nanobind.h>
 
+#include <algorithm>
+#include <array>
 #include <initializer_list>
 #include <map>
 #include <optional>
-#include <span>
 #include <string>
 
 #include "ferry/array.hpp"
@@ -33,6 +34,20 @@ struct Wanted {
   std::optional<std::int64_t> slab_rows = std::nullopt;  // if set, the rows are two dimensions
 };
 
+// The sizes and strides of a tensor to be made, as tuples.
+struct Form {
+  nb::tuple sizes;
+  nb::tuple strides;
+
+  static Form dense(std::int64_t a) { return {nb::make_tuple(a), nb::make_tuple(1)}; }
+  static Form dense(std::int64_t a, std::int64_t b) {
+    return {nb::make_tuple(a, b), nb::make_tuple(std::max<std::int64_t>(b, 1), 1)};
+  }
+  static Form dense(std::int64_t a, std::int64_t b, std::int64_t c) {
+    return {nb::make_tuple(a, b, c), nb::make_tuple(std::max<std::int64_t>(b, 1) * c, c, 1)};
+  }
+};
+
 class Torch {
  public:
   // `names` says what the caller calls the arguments, where it has other words for them.
@@ -43,8 +58,7 @@ class Torch {
   [[nodiscard]] std::int64_t integer(nb::handle value, const char* name) const;
   [[nodiscard]] int small_integer(nb::handle value, const char* name) const;
 
-  [[nodiscard]] nb::object empty(nb::handle shape, nb::handle dtype) const;
-  [[nodiscard]] nb::object empty(nb::handle shape, nb::handle strides, nb::handle dtype) const;
+  [[nodiscard]] nb::object empty(const Form& form, nb::handle dtype) const;
 
   [[nodiscard]] void* data_of(nb::handle tensor) const;
   [[nodiscard]] nb::object dtype_of(nb::handle tensor) const { return tensor.attr(dtype_); }
@@ -59,8 +73,7 @@ class Torch {
   std::map<std::string, std::string, std::less<>> names_;
   nb::module_ torch_ = nb::module_::import_("torch");
   nb::object tensor_ = torch_.attr("Tensor");
-  nb::object empty_ = torch_.attr("empty");
-  nb::object empty_strided_ = torch_.attr("empty_strided");
+  nb::object empty_strided_ = torch_.attr("empty_strided");  // a third quicker than `empty`
   nb::object fp8_ = torch_.attr("float8_e4m3fn");
   std::array<nb::object, 6> dtypes_;  // by `Type`
   // Interned once, since a call reads some fifty attributes.

@@ -60,7 +60,7 @@ class Routing:
 class Outputs:
     def __init__(
         self,
-        make_rows: Callable[[tuple[int, ...], torch.dtype], Tensor] | None = None,
+        make_rows: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] | None = None,
         zeroed: bool = False,
         zero_padding: bool = False,
         column_major: bool = False,
@@ -122,7 +122,6 @@ class Combined:
 
 class MemoryUse:
     staging: int
-    pool_used: int
     pool_mapped: int
     pool_cap: int
 
@@ -165,5 +164,5 @@ class Group:
     def max_sms(self) -> int: ...
     def place(self, owners: Sequence[int], /) -> Placement: ...
     def allocate_on_host(self, size: int, /) -> Tensor: ...
-    def lend_segments(self) -> None:
-        """Has `SEGMENT_FUNCTIONS` take this thread's next segments from this group's pool."""
+    def lend_segments(self) -> int:
+        """Has `SEGMENT_FUNCTIONS` take this thread's next segments from this pool, and returns its room."""

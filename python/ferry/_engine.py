@@ -75,7 +75,9 @@ class Engine:
         """torch's current stream, without the microseconds that a `Stream` object takes."""
         return 0 if self._index is None else torch._C._cuda_getCurrentRawStream(self._index)
 
-    def row_maker(self, *, exact: bool) -> Callable[[tuple[int, ...], torch.dtype], torch.Tensor] | None:
+    def row_maker(
+        self, *, exact: bool
+    ) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor] | None:
         """What makes a dispatch's rows. `exact`: their number depends on the routing."""
         if self.pool is None:
             return None

@@ -246,7 +246,7 @@ class Group:
         if any(size < 0 for size in shape):
             raise InvalidArgument(f"ferry: rank {self.rank}: cannot make a tensor of shape {list(shape)}", self.rank)
         if self._engine.pool is not None:
-            return self._engine.pool.empty_with_slack(shape, dtype)
+            return self._engine.pool.empty_with_slack(shape, (), dtype)
         if self.device.type == "cuda" or 0 in shape:
             return torch.empty(shape, dtype=dtype, device=self.device)
         return self._engine.core.allocate_on_host(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)

@@ -25,8 +25,9 @@ def _allocator() -> "torch._C._cuda_CUDAAllocator":
 class Pool:
     def __init__(self, core: _core.Group, device: torch.device) -> None:
         self._core = core
-        self._device, self._index = device, device.index
+        self._device = device
         self._segments = torch.cuda.MemPool(_allocator())
+        self._key = (device.index, self._segments.id)
 
     @classmethod
     def open(cls, core: _core.Group, device: torch.device) -> "Pool | None":
@@ -36,35 +37,38 @@ class Pool:
         try:
             with torch.cuda.device(device):
                 pool = cls(core, device)
-                pool.empty((1,), torch.uint8)
+                pool.empty((1,), (1,), torch.uint8)
         except RuntimeError as error:
             logging.getLogger("ferry").warning("ferry: rows are staged, as torch takes no MemPool: %s", error)
             return None
         return pool
 
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """Falls back on torch's own memory when the pool is full, and in a capture: only a graph's own pool
-        keeps an address for as long as the graph lives."""
-        if not torch.cuda.is_current_stream_capturing() and self._has_room(math.prod(shape) * dtype.itemsize):
-            self._core.lend_segments()
+    def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """A dense tensor. It falls back on torch's own memory when the pool is full, and in a capture: only a
+        graph's own pool keeps an address for as long as the graph lives."""
+        size = shape[0] * strides[0] * dtype.itemsize
+        if not torch.cuda.is_current_stream_capturing() and (
+            size + _SEGMENT_BYTES <= self._core.lend_segments() or self._has_free_block(size)
+        ):
+            # The steps of torch.cuda.use_mem_pool, which itself takes longer than the allocation.
+            torch._C._cuda_beginAllocateCurrentThreadToPool(*self._key)
             try:
-                with torch.cuda.use_mem_pool(self._segments, self._index):
-                    return torch.empty(shape, dtype=dtype, device=self._device)
+                return torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
             except torch.OutOfMemoryError:
                 pass  # torch empties its cache only for its own memory
-        return torch.empty(shape, dtype=dtype, device=self._device)
+            finally:
+                torch._C._cuda_endAllocateToPool(*self._key)
+                torch._C._cuda_releasePool(*self._key)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
 
-    def empty_with_slack(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    def empty_with_slack(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """For sizes that differ a little in each call. A segment is never given back, so each new record
         would otherwise take another."""
         elements = math.prod(shape)
         step = 1 << max(elements.bit_length() - 4, 0)
-        return self.empty((-(-elements // step) * step,), dtype).resize_(shape)
+        return self.empty((-(-elements // step) * step,), (1,), dtype).resize_(shape)
 
-    def _has_room(self, size: int) -> bool:
-        memory = self._core.memory()
-        if memory.pool_used + size + _SEGMENT_BYTES <= memory.pool_cap:
-            return True
+    def _has_free_block(self, size: int) -> bool:
         stream = torch.cuda.current_stream(self._device).cuda_stream
         return any(
             block["state"] == "inactive" and block["size"] >= size

@@ -94,7 +94,7 @@ def test_a_bad_id_is_named_on_every_rank(rank):
 
 @ranks(2)
 def test_no_memory_for_the_output(rank):
-    def exhausted(shape, dtype):
+    def exhausted(*form):
         raise torch.OutOfMemoryError("no room")
 
     batch = Batch([5, 6])
