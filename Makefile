@@ -64,7 +64,7 @@ asan: SKIP = /threads
 tsan asan:
 	@tools/install-packages build
 	cmake -S . -B $(BUILD)-$@ -G Ninja -DFERRY_SANITIZE=$(SANITIZE) -DFERRY_CUDA=OFF -DFERRY_BUILD_PROGRAMS=OFF \
-	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1'
+	  -DCMAKE_UNITY_BUILD=ON -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1'
 	cmake --build $(BUILD)-$@ --parallel $$(nproc)
 	setarch -R $(CTEST) --test-dir $(BUILD)-$@ --parallel 2 -E '^Cuda/|/Large\.|$(SKIP)'
 
@@ -73,7 +73,7 @@ lint: python
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m mypy
-	tools/lint $(BUILD)
+	tools/lint $(BUILD) $(PYTHON)
 
 format: $(filter $(VENV)/%,$(PYTHON))
 	@tools/install-packages lint

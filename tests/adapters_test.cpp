@@ -116,7 +116,7 @@ TEST_P(Suite, CountsOfPicks) {
 TEST_P(Suite, EveryRanksEndsAndTheWaitForEach) {
   run(3, [](Rank& r) {
     Group group = r.group();
-    Trial trial(scattered({9, 40, 17}, 6, 2), group, *r.machine);
+    const Trial trial(scattered({9, 40, 17}, 6, 2), group, *r.machine);
     const Array ends = r.machine->array(Type::int32, 3, 3);
     const Array waits = r.machine->upload(std::vector<std::int64_t>(3, 1), Type::int64, 3, 1);
     Launch launch = r.launch();
@@ -246,7 +246,7 @@ TEST_P(GpuOnly, ACallCanFollowAnotherStream) {
   run(2, [](Rank& r) {
     const auto other = harness::Machine::open(Device::cuda, r.rank);
     Group group = r.group();
-    Trial trial(scattered({50, 60}, 6, 2), group, *r.machine);
+    const Trial trial(scattered({50, 60}, 6, 2), group, *r.machine);
     const ConstView& rows = trial.tokens().rows;
     const Array late = other->array(rows.type, rows.rows, rows.columns);
     const Array ballast = other->array(Type::byte, 1 << 30, 1);

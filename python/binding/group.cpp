@@ -15,6 +15,18 @@ constexpr std::initializer_list<Type> kAnyType{};
 
 Stream stream_at(std::uintptr_t address) { return std::bit_cast<Stream>(address); }
 
+Sent start(Group& group, bool split, const Tokens& tokens, const Routing& routing, const Launch& launch,
+           const Outputs& outputs) {
+  return split ? group.send_dispatch(tokens, routing, launch, outputs)
+               : Sent{group.dispatch(tokens, routing, launch, outputs)};
+}
+
+Sent start(Group& group, bool split, const Tokens& tokens, const Route& route, const Launch& launch,
+           const Outputs& outputs) {
+  return split ? group.send_redispatch(tokens, route, launch, outputs)
+               : Sent{group.redispatch(tokens, route, launch, outputs)};
+}
+
 }  // namespace
 
 Hook::Hook(Pending pending, nb::object tensors)
@@ -54,7 +66,7 @@ Route TensorGroup::read(const TensorRoute& route) const {
   return whole;
 }
 
-nb::object TensorGroup::refuse(const std::string& reason, const LaunchArguments& launch) {
+nb::object TensorGroup::refuse(const std::string& reason, const LaunchArguments& launch) const {
   const std::shared_ptr<Group> group = open();
   Launch where{.stream = stream_at(launch.stream)};
   if (launch.after) where.after = stream_at(*launch.after);
@@ -108,13 +120,7 @@ Dispatched TensorGroup::send(const TokenArguments& arguments, const Way& way, nb
     Sent sent;
     entered = true;
     without_gil([&] {
-      if constexpr (kFresh) {
-        sent = launch.split ? group->send_dispatch(tokens, how, where, outputs)
-                            : Sent{group->dispatch(tokens, how, where, outputs)};
-      } else {
-        sent = launch.split ? group->send_redispatch(tokens, how, where, outputs)
-                            : Sent{group->redispatch(tokens, how, where, outputs)};
-      }
+      sent = start(*group, launch.split, tokens, how, where, outputs);
       // A send that found no memory raises from its hook, like any other that is refused.
       if (launch.split) raised_in_callback() = nullptr;
     });

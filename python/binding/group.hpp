@@ -82,9 +82,9 @@ class TensorGroup {
   Dispatched redispatch(const TokenArguments& tokens, const TensorRoute& route, const LaunchArguments& launch,
                         const OutputArguments& outputs);
   Combined combine(nb::handle rows, nb::handle weights, nb::handle values, const TensorRoute& route,
-                   const SumArguments& sum, const LaunchArguments& launch);
+                   const SumArguments& arguments, const LaunchArguments& launch);
   // Raises, or returns a hook that will.
-  nb::object refuse(const std::string& reason, const LaunchArguments& launch);
+  [[nodiscard]] nb::object refuse(const std::string& reason, const LaunchArguments& launch) const;
   nb::tuple count(nb::handle picks, nb::handle experts, std::uintptr_t stream);
   void barrier(const LaunchArguments& launch);
 
@@ -96,8 +96,8 @@ class TensorGroup {
   template <class Call>
   auto in_turn(const LaunchArguments& launch, Call call);
   template <class Way>
-  Dispatched send(const TokenArguments& tokens, const Way& way, nb::handle way_tensors,
-                  const LaunchArguments& launch, const OutputArguments& outputs);
+  Dispatched send(const TokenArguments& arguments, const Way& way, nb::handle way_tensors,
+                  const LaunchArguments& launch, const OutputArguments& wishes);
 
   [[nodiscard]] Launch read(const LaunchArguments& launch) const;
   [[nodiscard]] Route read(const TensorRoute& route) const;

@@ -134,7 +134,7 @@ void bind_results(nb::module_& m) {
       .value("pinned_host", Link::pinned_host);
 }
 
-AllGather all_gather_by(nb::callable gather) {
+AllGather all_gather_by(const nb::callable& gather) {
   // nanobind's wrapper takes the GIL to let go of the function.
   return [gather = nb::cast<std::function<nb::bytes(nb::bytes)>>(gather)](std::span<const std::byte> mine,
                                                                           std::span<std::byte> all) {
@@ -175,7 +175,7 @@ void bind_group(nb::module_& m) {
   nb::class_<TensorGroup>(m, "Group")
       .def(
           "__init__",
-          [](TensorGroup* self, int rank, int ranks, nb::callable gather, nb::object device,
+          [](TensorGroup* self, int rank, int ranks, const nb::callable& gather, nb::object device,
              std::uintptr_t stream, int lanes, std::size_t staging_bytes, std::size_t pool_bytes, int sms,
              std::chrono::milliseconds timeout, bool allow_slower_link, Names names) {
             const bool cuda = !device.attr("index").is_none();
@@ -188,7 +188,7 @@ void bind_group(nb::module_& m) {
                                  sms,
                                  timeout,
                                  allow_slower_link};
-            new (self) TensorGroup({rank, ranks, all_gather_by(std::move(gather))}, std::move(options),
+            new (self) TensorGroup({rank, ranks, all_gather_by(gather)}, std::move(options),
                                    Torch(std::move(device), std::move(names)));
           },
           "rank"_a, "ranks"_a, "all_gather"_a, "device"_a, "stream"_a, "lanes"_a, "staging_bytes"_a,

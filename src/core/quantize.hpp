@@ -1,6 +1,7 @@
 // The arithmetic of the quantizers, apart from the casts. Both back ends give the same bits.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cfloat>
 
@@ -36,8 +37,7 @@ class GroupScale {
   FERRY_HD GroupScale(float largest, Quantizer quantizer) : quantizer_(quantizer) {
     constexpr float kFloor = 1e-4F;
     constexpr float kLargestFp8 = 448;
-    if (largest < kFloor) largest = kFloor;
-    if (largest > FLT_MAX) largest = FLT_MAX;
+    largest = std::clamp(largest, kFloor, FLT_MAX);
     scale_ = std::bit_cast<u32>(largest * (1 / kLargestFp8));
     if (quantizer == Quantizer::fp8) {
       factor_ = kLargestFp8 / largest;
