@@ -50,7 +50,7 @@ class Accumulator {
   }
 
   template <class Pair>
-  __device__ __forceinline__ static u32 bits_of(Pair pair) {
+  __device__ __forceinline__ static u32 bits_of(const Pair& pair) {
     return reinterpret_cast<const u32&>(pair);
   }
 
