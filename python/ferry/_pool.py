@@ -34,6 +34,8 @@ class Pool:
         """None where every call has to be staged."""
         if device.type != "cuda" or core.memory().pool_cap == 0:
             return None
+        # A segment that held a tensor when its group closed is left in torch's cache, where nothing can use it.
+        torch.cuda.empty_cache()
         try:
             with torch.cuda.device(device):
                 pool = cls(core, device)

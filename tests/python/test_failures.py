@@ -18,7 +18,7 @@ import torch.distributed as dist
 import deep_ep
 import ferry
 from batch import Batch, same
-from ranks import DEVICE, ON_GPU, cpu_only, ranks, refused
+from ranks import DEVICE, ON_GPU, cpu_only, ranks, refused, synchronize
 
 ELSEWHERE = "cpu" if ON_GPU else "meta"
 
@@ -103,9 +103,8 @@ def test_no_memory_for_the_output(rank):
             if rank == 1:
                 patch.setattr(group._engine, "row_maker", lambda exact: exhausted)
             group.dispatch(batch.x, batch.ids, num_experts=12)
-            group.barrier()
-        if rank == 1 and ON_GPU:
-            group.barrier()  # rank 0 heard of it only in its next call
+            synchronize()
+            group.check()
         round_trip(group, batch)
 
 
@@ -192,7 +191,7 @@ def test_groups_leave_nothing_behind(rank):
         return torch.cuda.memory_reserved() if ON_GPU else 0
 
     batch = Batch([5, 6])
-    for turn in range(100):
+    for turn in range(101):
         if turn == 5:
             before, device_before = held(), reserved()
         if turn % 2:
