@@ -33,7 +33,7 @@ class Engine:
         allow_slower_link: bool = True,
         names: Mapping[str, str] | None = None,
     ) -> None:
-        patience, objection = 100.0, ""
+        patience, objection = _settings.DEFAULT_TIMEOUT, ""
         try:
             timeout = _settings.timeout() if timeout is None else timeout
             if not isinstance(timeout, int | float) or not 0.001 <= timeout <= 1e7:

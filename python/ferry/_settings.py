@@ -7,6 +7,8 @@ import torch
 
 from ferry._errors import InvalidArgument
 
+DEFAULT_TIMEOUT = 100.0
+
 
 def _number(name: str, default: float, least: float) -> float:
     text = os.environ.get(name)
@@ -22,7 +24,7 @@ def _number(name: str, default: float, least: float) -> float:
 
 
 def timeout() -> float:
-    return _number("FERRY_TIMEOUT", 100, 0.001)
+    return _number("FERRY_TIMEOUT", DEFAULT_TIMEOUT, 0.001)
 
 
 def pool_bytes() -> int:

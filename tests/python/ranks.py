@@ -79,6 +79,15 @@ def synchronize():
         torch.cuda.synchronize()
 
 
+def take_away(rows):
+    """Frees received rows as Megatron-LM's overlap schedule does, and returns a copy."""
+    kept = rows.clone()
+    if ON_GPU:
+        rows.record_stream(torch.cuda.Stream())
+    rows.untyped_storage().resize_(0)
+    return kept
+
+
 def graphed(step):
     """Returns what replays `step` and gives its results. A CPU just runs it again."""
     if not ON_GPU:

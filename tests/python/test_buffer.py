@@ -12,7 +12,7 @@ import torch.distributed as dist
 import deep_ep
 import ferry
 from batch import Batch, quantized, same
-from ranks import DEVICE, ON_GPU, graphed, ranks, refused, synchronize
+from ranks import DEVICE, ON_GPU, graphed, ranks, refused, synchronize, take_away
 
 
 def dispatch(buffer, batch, with_ids=True, previous_event=None, async_finish=False, **options):
@@ -162,10 +162,7 @@ def test_megatron_backward_on_a_larger_buffer(rank):
     before = deep_ep.utils.EventOverlap(deep_ep.utils.EventHandle())
     rows, _, weights, _, handle, event = dispatch(buffer_for(512), batch, previous_event=before, async_finish=True)
     event.current_stream_wait()
-    kept = rows.clone()
-    if ON_GPU:
-        rows.record_stream(torch.cuda.Stream())
-    rows.untyped_storage().resize_(0)
+    kept = take_away(rows)
 
     larger = buffer_for(16384)
     again, *nothing, _ = larger.dispatch(batch.x, handle=handle)

@@ -12,7 +12,7 @@ import deep_ep
 import deep_ep_cpp
 import ferry
 from batch import Batch, aligned, quantized, same
-from ranks import DEVICE, ON_GPU, graphed, ranks, refused
+from ranks import DEVICE, ON_GPU, graphed, ranks, refused, take_away
 
 
 def elastic(tokens=16, kind=deep_ep.ElasticBuffer, **options):
@@ -177,10 +177,7 @@ def test_megatron_backward_on_a_larger_buffer(rank):
         old, batch, previous_event=old.capture(), async_with_compute_stream=True, allocate_on_comm_stream=True
     )
     event.current_stream_wait()
-    kept = rows.clone()
-    if ON_GPU:
-        rows.record_stream(torch.cuda.Stream())
-    rows.untyped_storage().resize_(0)
+    kept = take_away(rows)
 
     new = elastic(600)
     del old

@@ -396,7 +396,7 @@ class EPBuffer(_Buffer):
         """With `defer_epilogue` it returns only an event, whose `current_stream_wait` returns the rest. The
         caller then does not wait for the counts until it waits for that."""
         on_thread = defer_epilogue and handle is None and (do_cpu_sync is None or do_cpu_sync)
-        previous = previous_event or EventHandle() if on_thread else previous_event
+        previous = (previous_event or EventHandle()) if on_thread else previous_event
 
         def dispatch() -> Dispatched:
             return self._dispatch(

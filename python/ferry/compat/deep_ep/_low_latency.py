@@ -96,7 +96,7 @@ class LowLatency:
         outputs = _core.Outputs(None if split else transport.row_maker(exact=False), False, False, True, False, load)
 
         with transport.call((x, topk_idx, load, waits), async_finish and not split) as call:
-            got = transport.core.dispatch(sent, routing, self._launch(call.stream, call.after, split, waits), outputs)
+            got = transport.core.dispatch(sent, routing, call.launch(self._sms(split), split, waits), outputs)
             call.made = (got,)
         hook = _hook_of(got.hook, call.stream)
         route: _core.Route | None = got.route
@@ -127,7 +127,7 @@ class LowLatency:
         rows = x if pair is None else pair[0]
 
         with transport.call((rows, known and handle._route, topk_weights, waits), async_finish and not split) as call:
-            launch = self._launch(call.stream, call.after, split, waits)
+            launch = call.launch(self._sms(split), split, waits)
             pending: _core.Hook | None
             if objection := self._objection(handle, topk_idx, topk_weights, pair, fork_options):
                 sums, pending = None, transport.core.refuse(objection, launch)
@@ -178,8 +178,6 @@ class LowLatency:
             return "passed zero_copy=True without filling get_next_low_latency_combine_buffer(handle) first"
         return None
 
-    def _launch(self, stream: int, after: int | None, split: bool, waits: object) -> _core.Launch:
-        # Nothing runs beside a whole call, and its latency falls with more SMs.
-        transport = self._transport
-        sms = 0 if split else max(transport.default_sms, transport.max_sms // 2)
-        return _core.Launch(stream, after, sms, split, waits)
+    def _sms(self, split: bool) -> int:
+        """Nothing runs beside a whole call, and its latency falls with more SMs."""
+        return 0 if split else max(self._transport.default_sms, self._transport.max_sms // 2)

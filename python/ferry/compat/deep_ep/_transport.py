@@ -95,8 +95,8 @@ class Call:
     def __init__(self, stream: int, after: int | None = None, *, marked: bool = False) -> None:
         self.stream, self.after, self._marked = stream, after, marked
 
-    def launch(self, sms: object = 0, waits: object = None) -> _core.Launch:
-        return _core.Launch(self.stream, self.after, sms, False, waits)
+    def launch(self, sms: object = 0, split: bool = False, waits: object = None) -> _core.Launch:
+        return _core.Launch(self.stream, self.after, sms, split, waits)
 
     def __enter__(self) -> "Call":
         return self
