@@ -40,6 +40,20 @@ def device_mib() -> float:
     return (total - free) / 2**20
 
 
+def floors(device: torch.device) -> dict[str, Callable[[], object]]:
+    """What torch alone takes on this host: to launch a kernel, and to make the tensors that a call returns."""
+    word = torch.zeros(1, device=device)
+
+    def launch_with(tensors: int) -> object:
+        return [torch.empty_strided((4,), (1,), dtype=torch.int32, device=device) for _ in range(tensors)], word.zero_()
+
+    return {
+        "floor: an in-place torch op": lambda: word.add_(1),
+        "floor: a launch and one tensor": lambda: launch_with(1),
+        "floor: a launch and four tensors": lambda: launch_with(4),
+    }
+
+
 def main() -> None:
     dist.init_process_group("gloo")
     group, rank, ranks = dist.new_group(), dist.get_rank(), dist.get_world_size()
@@ -77,6 +91,7 @@ def main() -> None:
         "elastic dispatch": lambda: elastic.dispatch(x, ids, weights, None, EXPERTS, do_expand=True, do_cpu_sync=False),
         "elastic combine": lambda: elastic.combine(rows, handle),
     }
+    calls |= floors(x.device)
     figures |= {f"{name}, host us": host_microseconds(call) for name, call in calls.items()}
     if rank == 0:
         print("\n".join(f"{figure:8.1f}  {name}" for name, figure in figures.items()))

@@ -41,6 +41,7 @@ void Hook::receive(std::uintptr_t stream) {
 TensorGroup::TensorGroup(Membership membership, GroupOptions options, Torch torch)
     : torch_(std::move(torch)) {
   options.interrupted = check_signals;
+  options.check_pointers = false;  // a tensor knows its device
   without_gil([&] { group_ = shared_and_waiting(Group(std::move(membership), std::move(options))); });
 }
 
@@ -62,7 +63,12 @@ Launch TensorGroup::read(const LaunchArguments& launch) const {
 Route TensorGroup::read(const TensorRoute& route) const {
   Route whole = route.shape;
   whole.table = {torch_.view(route.table, {"the route's table", 1, {Type::int32}}), nullptr};
-  whole.origins = {torch_.view(route.origins, {"the route's origins", 2, {Type::int32}}), nullptr};
+  if (route.origins.is_none()) {
+    whole.table.rows = whole.table_words();
+    whole.origins.data = static_cast<std::int32_t*>(whole.table.data) + whole.table.rows;
+  } else {
+    whole.origins = {torch_.view(route.origins, {"the route's origins", 2, {Type::int32}}), nullptr};
+  }
   return whole;
 }
 

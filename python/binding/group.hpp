@@ -16,7 +16,7 @@ struct PlacementHandle {
 struct TensorRoute {
   Route shape;  // without its arrays
   nb::object table;
-  nb::object origins;
+  nb::object origins;  // None: they lie behind the table in its tensor, which saves making another
 };
 
 struct LaunchArguments {
@@ -45,6 +45,7 @@ struct OutputArguments {
   bool zeroed;           // all of rows, scales and weights, beforehand
   bool zero_padding, column_major, experts;
   nb::object expert_load, all_rank_ends;
+  bool joined_route;  // see `TensorRoute::origins`
 };
 
 struct SumArguments {

@@ -65,9 +65,9 @@ void bind_arguments(nb::module_& m) {
            any("picks"), any("experts"), "layout"_a = Layout::compact, any("alignment") = 1,
            any("max_tokens") = 0, any("max_rows") = 0, "sync"_a = false, "placement"_a = nb::none());
   nb::class_<OutputArguments>(m, "Outputs")
-      .def(nb::init<object, bool, bool, bool, bool, object, object>(), "make_rows"_a = nb::none(),
+      .def(nb::init<object, bool, bool, bool, bool, object, object, bool>(), "make_rows"_a = nb::none(),
            "zeroed"_a = false, "zero_padding"_a = false, "column_major"_a = false, "experts"_a = true,
-           "expert_load"_a = nb::none(), "all_rank_ends"_a = nb::none());
+           "expert_load"_a = nb::none(), "all_rank_ends"_a = nb::none(), "joined_route"_a = false);
   nb::class_<SumArguments>(m, "Sum").def(nb::init<object, object, object, bool, bool>(), "out"_a = nb::none(),
                                          "weights"_a = nb::none(), "biases"_a = nb::none(),
                                          "round_once"_a = false, "add_values"_a = false);
@@ -90,7 +90,16 @@ void bind_route(nb::module_& m) {
                         std::move(origins)};
       },
       "table"_a, "origins"_a, "shape"_a, "sizes"_a, "layout"_a, any("placement"));
-  route.def_ro("table", &TensorRoute::table).def_rw("origins", &TensorRoute::origins);
+  route.def_ro("table", &TensorRoute::table).def_ro("own_origins", &TensorRoute::origins);
+  route.def_prop_ro("table_words", [](const TensorRoute& self) { return self.shape.table_words(); });
+  route.def_prop_ro("origins", [](TensorRoute& self) {
+    if (self.origins.is_none()) {
+      const Form form = Form::dense(self.shape.origins.rows, self.shape.origins.columns);
+      self.origins = self.table.attr("as_strided")(form.sizes, form.strides, self.shape.table_words());
+      self.table = self.table.attr("narrow")(0, 0, self.shape.table_words());
+    }
+    return self.origins;
+  });
   const auto field = [&](const char* name, auto member) {
     route.def_prop_ro(name, [member](const TensorRoute& self) { return self.shape.*member; });
   };

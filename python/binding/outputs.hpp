@@ -15,12 +15,11 @@ class OutputMaker {
   // The tensors own the memory, and whoever makes the call keeps them.
   Allocator allocator() {
     return [this](std::size_t bytes, Part part, const Route& route) {
-      return with_gil([&] {
-        const nb::object& tensor = made_.at(static_cast<int>(part)) = make(bytes, part, route);
-        if (outputs_.zeroed && (part == Part::rows || part == Part::scales || part == Part::weights))
-          tensor.attr("zero_")();
-        return std::shared_ptr<void>(std::shared_ptr<void>(), torch_.data_of(tensor));
+      void* const data = part == Part::table && joined_table_ != nullptr ? joined_table_ : with_gil([&] {
+        const bool joins = outputs_.joined_route && part == Part::origins && route.table.data == nullptr;
+        return joins ? join(bytes, route) : keep(part, make(bytes, part, route));
       });
+      return std::shared_ptr<void>(std::shared_ptr<void>(), data);
     };
   }
 
@@ -30,6 +29,21 @@ class OutputMaker {
   }
 
  private:
+  void* keep(Part part, const nb::object& tensor) {
+    made_.at(static_cast<int>(part)) = tensor;
+    if (outputs_.zeroed && (part == Part::rows || part == Part::scales || part == Part::weights))
+      tensor.attr("zero_")();
+    return torch_.data_of(tensor);
+  }
+
+  // Makes one tensor for the table and the origins, and returns where those start.
+  void* join(std::size_t origin_bytes, const Route& route) {
+    const std::int64_t words = route.table_words();
+    const Form both = Form::dense(words + static_cast<std::int64_t>(origin_bytes / sizeof(std::int32_t)));
+    joined_table_ = keep(Part::table, torch_.empty(both, torch_.dtype_of(Type::int32)));
+    return static_cast<std::int32_t*>(joined_table_) + words;
+  }
+
   [[nodiscard]] nb::object make(std::size_t bytes, Part part, const Route& route) const {
     const nb::handle int32 = torch_.dtype_of(Type::int32);
     const bool compact = route.layout == Layout::compact;
@@ -89,6 +103,7 @@ class OutputMaker {
   const Tokens& tokens_;
   const OutputArguments& outputs_;
   std::array<nb::object, static_cast<int>(Part::weights) + 1> made_;
+  void* joined_table_ = nullptr;
 };
 
 }  // namespace ferry::python

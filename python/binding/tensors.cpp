@@ -13,21 +13,20 @@ std::string kind_of(nb::handle object) {
   return object.is_none() ? "None" : "a " + text_of(object.type().attr("__name__"));
 }
 
-std::int64_t item(nb::handle tuple, int index) {
-  return PyLong_AsLongLong(PyTuple_GetItem(tuple.ptr(), index));
+nb::dlpack::device place_of(nb::handle device) {
+  const nb::object index = device.attr("index");
+  if (index.is_none()) return {nb::device::cpu::value, 0};
+  return {nb::device::cuda::value, nb::cast<int>(index)};
 }
 
 }  // namespace
 
 Torch::Torch(nb::object device, std::map<std::string, std::string, std::less<>> names)
     : device_(std::move(device)),
+      place_(place_of(device_)),
       names_(std::move(names)),
-      data_ptr_(interned("data_ptr")),
-      device_name_(interned("device")),
       dtype_(interned("dtype")),
-      shape_(interned("shape")),
-      stride_(interned("stride")),
-      keywords_(nb::make_tuple(dtype_, device_name_)) {
+      keywords_(nb::make_tuple(dtype_, interned("device"))) {
   std::ranges::transform(std::array{"bool", "int32", "int64", "float16", "bfloat16", "float32"},
                          dtypes_.begin(), [&](const char* name) -> nb::object { return torch_.attr(name); });
 }
@@ -59,38 +58,45 @@ Type Torch::type_of(nb::handle tensor, const Wanted& wanted) const {
                   text_of(dtype));
 }
 
+Description Torch::describe(nb::handle tensor, const char* name) const {
+  if (PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(tensor_.ptr())) == 0)
+    throw Complaint("passed {} for {}; expected a tensor", kind_of(tensor), name);
+  try {
+    const Description found = exchange_.describe(tensor);
+    if (found.device.device_type == place_.device_type && found.device.device_id == place_.device_id) return found;
+  } catch (const nb::python_error&) {
+    if (tensor.attr("device").equal(device_))
+      throw Complaint("passed {} that is sparse, quantized or fake; expected a plain tensor", name);
+  }
+  throw Complaint("passed {} on device {}; expected {}", name, text_of(tensor.attr("device")), text_of(device_));
+}
+
 View Torch::view(nb::handle tensor, const Wanted& wanted) const {
   const char* const name = name_of(wanted.name);
-  if (!nb::isinstance(tensor, tensor_))
-    throw Complaint("passed {} for {}; expected a tensor", kind_of(tensor), name);
-  if (const nb::object device = tensor.attr(device_name_); !device.equal(device_)) {
-    throw Complaint("passed {} on device {}; expected {}", name, text_of(device), text_of(device_));
-  }
-  const Type type = type_of(tensor, wanted);
-  const nb::object shape = tensor.attr(shape_);
+  const auto shape = [&] { return text_of(nb::list(nb::handle(tensor.attr("shape")))); };
+  const Description found = describe(tensor, name);
   const int dimensions = wanted.dimensions + (wanted.slab_rows ? 1 : 0);
-  if (PyTuple_Size(shape.ptr()) != dimensions) {
-    throw Complaint("passed {} of shape {}; expected {} dimension{}", name, text_of(nb::list(shape)),
-                    dimensions, dimensions > 1 ? "s" : "");
+  if (found.ndim != dimensions) {
+    throw Complaint("passed {} of shape {}; expected {} dimension{}", name, shape(), dimensions,
+                    dimensions > 1 ? "s" : "");
   }
-  const nb::object strides = tensor.attr(stride_)();
-  View view{data_of(tensor), type, item(shape, 0), 1, item(strides, 0), 1, name};
+  View view{found.data, Type::byte, found.shape[0], 1, found.strides[0], 1, name};
   if (wanted.dimensions == 2) {
-    view.columns = item(shape, dimensions - 1);
-    view.column_stride = item(strides, dimensions - 1);
+    view.columns = found.shape[dimensions - 1];
+    view.column_stride = found.strides[dimensions - 1];
   }
-  if (!wanted.slab_rows) return view;
-
-  const std::int64_t rows = item(shape, 1);
-  if (rows != *wanted.slab_rows) {
-    throw Complaint("passed {} of shape {}; expected slabs of {} rows", name, text_of(nb::list(shape)),
-                    *wanted.slab_rows);
+  if (wanted.slab_rows) {
+    const std::int64_t rows = found.shape[1];
+    if (rows != *wanted.slab_rows)
+      throw Complaint("passed {} of shape {}; expected slabs of {} rows", name, shape(), *wanted.slab_rows);
+    if (view.rows > 1 && rows > 1 && view.row_stride != rows * found.strides[1]) {
+      throw Complaint("passed {} with strides {}; expected no gaps between its slabs", name,
+                      text_of(tensor.attr("stride")()));
+    }
+    view.rows *= rows;
+    if (rows > 1) view.row_stride = found.strides[1];
   }
-  if (view.rows > 1 && rows > 1 && view.row_stride != rows * item(strides, 1)) {
-    throw Complaint("passed {} with strides {}; expected no gaps between its slabs", name, text_of(strides));
-  }
-  view.rows *= rows;
-  if (rows > 1) view.row_stride = item(strides, 1);
+  view.type = type_of(tensor, wanted);
   return view;
 }
 
@@ -118,7 +124,5 @@ nb::object Torch::empty(const Form& form, nb::handle dtype) const {
   if (tensor == nullptr) throw nb::python_error();
   return nb::steal(tensor);
 }
-
-void* Torch::data_of(nb::handle tensor) const { return PyLong_AsVoidPtr(tensor.attr(data_ptr_)().ptr()); }
 
 }  // namespace ferry::python

@@ -1,4 +1,4 @@
-// torch's tensors, read and made through its Python interface. So the extension needs no libtorch, and one
+// torch's tensors, read through DLPack and made through Python. So the extension needs no libtorch, and one
 // build serves every version.
 #pragma once
 
@@ -12,6 +12,7 @@
 #include <optional>
 #include <string>
 
+#include "exchange.hpp"
 #include "ferry/array.hpp"
 
 namespace ferry::python {
@@ -60,24 +61,26 @@ class Torch {
 
   [[nodiscard]] nb::object empty(const Form& form, nb::handle dtype) const;
 
-  [[nodiscard]] void* data_of(nb::handle tensor) const;
+  [[nodiscard]] void* data_of(nb::handle tensor) const { return exchange_.describe(tensor).data; }
   [[nodiscard]] nb::object dtype_of(nb::handle tensor) const { return tensor.attr(dtype_); }
   [[nodiscard]] nb::handle dtype_of(Type type) const { return dtypes_.at(static_cast<int>(type)); }
   [[nodiscard]] nb::handle fp8() const { return fp8_; }
 
  private:
   [[nodiscard]] const char* name_of(const char* name) const;
+  [[nodiscard]] Description describe(nb::handle tensor, const char* name) const;
   [[nodiscard]] Type type_of(nb::handle tensor, const Wanted& wanted) const;
 
   nb::object device_;
+  nb::dlpack::device place_;
   std::map<std::string, std::string, std::less<>> names_;
   nb::module_ torch_ = nb::module_::import_("torch");
   nb::object tensor_ = torch_.attr("Tensor");
+  Exchange exchange_{tensor_};
   nb::object empty_strided_ = torch_.attr("empty_strided");  // a third quicker than `empty`
   nb::object fp8_ = torch_.attr("float8_e4m3fn");
   std::array<nb::object, 6> dtypes_;  // by `Type`
-  // Interned once, since a call reads some fifty attributes.
-  nb::object data_ptr_, device_name_, dtype_, shape_, stride_, keywords_;
+  nb::object dtype_, keywords_;  // interned
 };
 
 }  // namespace ferry::python

@@ -26,7 +26,7 @@ def engine_of(group: int) -> Engine:
 
 def _outputs(engine: Engine, shape: Shape, zero: bool, column_major: bool, experts: bool) -> _core.Outputs:
     zeroed = zero and shape.leaves_rows_unused()
-    maker = engine.row_maker(exact=shape.max_tokens == 0)
+    maker = engine.row_makers[shape.max_tokens == 0]
     return _core.Outputs(maker, zeroed, bool(zero and not zeroed), bool(column_major), experts)
 
 

@@ -67,6 +67,7 @@ class Outputs:
         experts: bool = True,
         expert_load: object = None,
         all_rank_ends: object = None,
+        joined_route: bool = False,
     ) -> None: ...
 
 class Sum:
@@ -81,7 +82,10 @@ class Sum:
 
 class Route:
     table: Tensor
+    """While `own_origins` is None, the origins follow in the same tensor. Reading `origins` parts them."""
     origins: Tensor
+    own_origins: Tensor | None
+    table_words: int
     ranks: int
     experts: int
     local_experts: int

@@ -1,6 +1,6 @@
 """One rank's group as both interfaces use it: the extension's, with its device, stream and pool."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NoReturn
 
 import torch
@@ -69,19 +69,11 @@ class Engine:
             allow_slower_link=bool(allow_slower_link),
             names=names or {},
         )
-        self.pool = Pool.open(self.core, self.device)
+        self._use(Pool.open(self.core, self.device))
 
     def stream(self) -> int:
         """torch's current stream, without the microseconds that a `Stream` object takes."""
         return 0 if self._index is None else torch._C._cuda_getCurrentRawStream(self._index)
-
-    def row_maker(
-        self, *, exact: bool
-    ) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor] | None:
-        """What makes a dispatch's rows. `exact`: their number depends on the routing."""
-        if self.pool is None:
-            return None
-        return self.pool.empty_with_slack if exact else self.pool.empty
 
     def refuse(self, reason: str) -> NoReturn:
         """Takes a call's turn to tell the peers why this rank cannot make it. `reason` follows "rank N"."""
@@ -90,4 +82,9 @@ class Engine:
 
     def close(self) -> None:
         self.core.close()
-        self.pool = None
+        self._use(None)
+
+    def _use(self, pool: Pool | None) -> None:
+        self.pool = pool
+        # What makes a dispatch's rows, by whether their number depends on the routing.
+        self.row_makers = (None, None) if pool is None else (pool.empty, pool.empty_with_slack)

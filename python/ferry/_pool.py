@@ -14,6 +14,8 @@ from ferry import _core
 
 # What torch takes for a tensor of less than 10 MiB.
 _SEGMENT_BYTES = 20 << 20
+# torch keeps tensors up to this size in segments of their own.
+_SMALL_BYTES = 1 << 20
 
 
 @functools.cache
@@ -49,7 +51,7 @@ class Pool:
         """A dense tensor. It falls back on torch's own memory when the pool is full, and in a capture: only a
         graph's own pool keeps an address for as long as the graph lives."""
         size = shape[0] * strides[0] * dtype.itemsize
-        if not torch.cuda.is_current_stream_capturing() and (
+        if not torch._C._cuda_isCurrentStreamCapturing() and (
             size + _SEGMENT_BYTES <= self._core.lend_segments() or self._has_free_block(size)
         ):
             # The steps of torch.cuda.use_mem_pool, which itself takes longer than the allocation.
@@ -72,9 +74,10 @@ class Pool:
 
     def _has_free_block(self, size: int) -> bool:
         stream = torch.cuda.current_stream(self._device).cuda_stream
+        kind = "small" if size <= _SMALL_BYTES else "large"
         return any(
             block["state"] == "inactive" and block["size"] >= size
             for segment in self._segments.snapshot()  # type: ignore[no-untyped-call]
-            if segment["stream"] == stream and segment["segment_type"] == "large"
+            if segment["stream"] == stream and segment["segment_type"] == kind
             for block in segment["blocks"]
         )

@@ -62,7 +62,7 @@ int checked_ordinal(int ordinal) {
 
 class CudaBackend final : public backend::Backend {
  public:
-  explicit CudaBackend(const GroupOptions& options) : ordinal_(checked_ordinal(options.cuda_device)) {
+  explicit CudaBackend(const GroupOptions& options) : ordinal_(checked_ordinal(options.cuda_device)), check_pointers_(options.check_pointers) {
     refuse_capture(static_cast<cudaStream_t>(options.stream), ordinal_);
     const OnDevice guard(ordinal_);
     check(cudaGetDeviceProperties(&properties_, ordinal_), "query the GPU");
@@ -122,6 +122,7 @@ class CudaBackend final : public backend::Backend {
   }
 
   [[nodiscard]] std::optional<std::string> foreign(const void* data) const override {
+    if (!check_pointers_) return std::nullopt;
     cudaPointerAttributes attributes{};
     check(cudaPointerGetAttributes(&attributes, data), "look up a pointer");
     if (attributes.type == cudaMemoryTypeManaged) return std::nullopt;
@@ -254,6 +255,7 @@ class CudaBackend final : public backend::Backend {
   static constexpr i32 kStaticSharedBytes = 1024;  // room for the block scan's
 
   int ordinal_;
+  bool check_pointers_;
   Driver driver_;
   cudaDeviceProp properties_{};
   bool bulk_ = false;

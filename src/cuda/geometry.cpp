@@ -31,8 +31,9 @@ Teams form_teams(const core::Call& call, i32 blocks, const Wish& wish) {
     return teams;
   };
   const auto buffer_of = [](const Teams& teams) { return teams.bytes - teams.buffer_offset; };
-  i32 count = std::min(wish.max_teams, wish.warps);
-  while (count > 1 && buffer_of(lay_out(count)) < std::max(wish.buffer_bytes, wish.min_buffer_bytes)) --count;
+  const i32 buffer = std::max(wish.buffer_bytes, wish.min_buffer_bytes);
+  i32 count = std::clamp(wish.shared_bytes / buffer, 1, std::min(wish.max_teams, wish.warps));
+  while (count > 1 && buffer_of(lay_out(count)) < buffer) --count;
   const Teams teams = lay_out(count);
   if (buffer_of(teams) < wish.min_buffer_bytes) {
     throw SystemError(

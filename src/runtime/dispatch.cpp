@@ -106,7 +106,6 @@ class Dispatcher {
       if (waits) check_that_host_may_wait();
       take_routing(routing);
       take_inputs();
-      make_table();
       // A slab keeps the size that the bounds give it, so that its stride does not depend on the data.
       const bool bounded =
           !waits || routing.max_rows > 0 || (route_.layout == Layout::slabs && routing.max_tokens > 0);
@@ -214,6 +213,7 @@ class Dispatcher {
   }
 
   const core::Tally& wait_for_counts() {
+    make_table();
     core::Tally& tally = call_.lane.mailbox->tally;
     core::store_relaxed(tally.agreed, 0U);
     turn_.run(call_, {.open = true, .tally = true});
@@ -243,6 +243,7 @@ class Dispatcher {
     call_.max_tokens = static_cast<i32>(route_.max_tokens);
     route_.origins =
         make(Part::origins, Type::int32, std::min(tokens, route_.rows), core::kFirstRow + route_.picks);
+    if (route_.table.data == nullptr) make_table();
     follow(call_, route_);
     make_outputs();
   }

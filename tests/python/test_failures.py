@@ -40,7 +40,7 @@ def test_a_wrong_argument_of_dispatch(rank, training):
             ({"x": batch.x[0]}, "passed x of shape [256]; expected 2 dimensions"),
             ({"x": batch.x[:, ::2]}, "passed x with strides (256, 2); expected contiguous rows"),
             ({"x": batch.x.to(ELSEWHERE)}, f"passed x on device {ELSEWHERE}; expected {group.device}"),
-            ({"x": batch.x.to_sparse()}, "could not go on"),
+            ({"x": batch.x.to_sparse()}, "passed x that is sparse"),
             ({"x": batch.x.int(), "quantize": "fp8"}, "passed x of dtype torch.int32; expected torch.bfloat16 or"),
             ({"x": batch.x.clone().requires_grad_(), "quantize": "fp8"}, "passed an x that requires gradients"),
             ({"picks": batch.ids.float()}, "passed picks of dtype torch.float32; expected torch.int64 or"),
@@ -101,7 +101,7 @@ def test_no_memory_for_the_output(rank):
     with ferry.Group() as group:
         with pytest.MonkeyPatch.context() as patch, pytest.raises(torch.OutOfMemoryError if rank else ferry.Refused):
             if rank == 1:
-                patch.setattr(group._engine, "row_maker", lambda exact: exhausted)
+                patch.setattr(group._engine, "row_makers", (exhausted, exhausted))
             group.dispatch(batch.x, batch.ids, num_experts=12)
             synchronize()
             group.check()
@@ -199,7 +199,9 @@ def test_groups_leave_nothing_behind(rank):
         else:
             with ferry.Group() as group:
                 round_trip(group, batch)
-    assert held() == before
+    after = held()
+    dist.barrier()  # a peer that left would close a socket here
+    assert after == before
     assert reserved() <= device_before
 
 

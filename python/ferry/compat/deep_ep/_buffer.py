@@ -164,7 +164,7 @@ class Buffer(LowLatency):
             route = self._route_of(handle)
             if topk_idx is not None:
                 transport.refuse("passed a handle with topk_idx; expected one of the two")
-            outputs = _core.Outputs(transport.row_maker(exact=True), experts=False)
+            outputs = _core.Outputs(transport.row_makers[True], experts=False)
             with transport.call(inputs, async_finish, previous_event) as call:
                 got = transport.core.redispatch(sent, route, call.launch(sms), outputs)
                 call.made = (got,)
@@ -173,8 +173,8 @@ class Buffer(LowLatency):
         routing = self._routing(topk_idx, is_token_in_rank, num_tokens_per_expert, expert_alignment, num_worst_tokens)
         with transport.call(inputs, async_finish, previous_event) as call:
             matrix = torch.empty((self.group_size, self.group_size), dtype=torch.int32, device=transport.device)
-            maker = transport.row_maker(exact=not num_worst_tokens)
-            outputs = _core.Outputs(maker, experts=topk_idx is not None, all_rank_ends=matrix)
+            maker = transport.row_makers[not num_worst_tokens]
+            outputs = _core.Outputs(maker, experts=topk_idx is not None, all_rank_ends=matrix, joined_route=True)
             got = transport.core.dispatch(sent, routing, call.launch(sms), outputs)
             call.made = (got, matrix)
             counts = got.host_counts

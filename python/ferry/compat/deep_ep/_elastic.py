@@ -1,5 +1,6 @@
 """DeepEP's `ElasticBuffer` (2.1) and `EPBuffer` (2.5)."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,13 @@ def get_physical_domain_size(group: dist.ProcessGroup) -> tuple[int, int]:
 
 def get_logical_domain_size(group: dist.ProcessGroup, allow_hybrid_mode: bool = True) -> tuple[int, int]:
     return get_physical_domain_size(group)
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _worst_rows(rank: int, ranks: int, experts: int, max_tokens: int, picks: int, alignment: int) -> int:
+    """Of the expanded layout. DeepEP's worst case has no token pick an expert twice."""
+    local = len(experts_of(rank, ranks, experts))
+    return round_up(ranks * max_tokens * min(picks, local) + (alignment - 1) * local, alignment)
 
 
 class _Buffer:
@@ -64,6 +72,7 @@ class _Buffer:
         self.num_ranks = self.num_scaleup_ranks = self.num_nvlink_ranks = self._transport.ranks
         self.num_scaleout_ranks = self.num_rdma_ranks = 1
         self.scaleout_rank_idx = 0
+        self._estimated_sms = self.get_theoretical_num_sms(0, 0)
 
     def destroy(self) -> None:
         self._transport.close()
@@ -147,13 +156,13 @@ class _Buffer:
         if handle is None:
             sync = sync is None or bool(sync)
             routing = self._routing(topk_idx, *shape, sync, bool(expand))
-            num_sms = num_sms or self.get_theoretical_num_sms(0, 0)
+            num_sms = num_sms or self._estimated_sms
         else:
             self._check_cached(handle, topk_idx, shape, sync, expand)
             route, expand, num_sms = handle._current_route(), handle.do_expand, num_sms or handle.num_sms
             sync = bool(handle.num_recv_tokens_per_expert_list)
         outputs = _core.Outputs(
-            transport.row_maker(exact=sync), False, bool(zero_padding), bool(column_major), not expand, load
+            transport.row_makers[sync], False, bool(zero_padding), bool(column_major), not expand, load, None, True
         )
 
         with transport.call((tokens, handle and route), asynchronous, *events) as call:
@@ -161,7 +170,7 @@ class _Buffer:
             if handle is None:
                 got = transport.core.dispatch(sent, routing, launch, outputs)
                 assert topk_idx is not None
-                handle = EPHandle(got.route, got.host_counts, shape[2] or 1, num_sms, topk_idx, copy)
+                handle = EPHandle(got.route, got.host_counts, shape[2] or 1, num_sms, topk_idx, copy, bool(expand))
             else:
                 got = transport.core.redispatch(sent, route, launch, outputs)
             call.made = (got,)
@@ -181,25 +190,18 @@ class _Buffer:
         if not sync and not max_tokens:
             self._transport.refuse("passed do_cpu_sync=False, which needs a num_max_tokens_per_rank above 0")
         rows = 0
-        # DeepEP's worst case has no token pick an expert twice. What is malformed, the call will refuse.
-        if (
-            expand
-            and not sync
-            and isinstance(topk_idx, torch.Tensor)
-            and topk_idx.dim() == 2
-            and isinstance(experts, int)
-            and isinstance(max_tokens, int)
-            and isinstance(alignment, int)
-            and alignment > 0
-        ):
-            local = len(experts_of(self.rank_idx, self.num_ranks, experts))
-            picks = self.num_ranks * max_tokens * min(topk_idx.shape[1], local)
-            rows = round_up(picks + (alignment - 1) * local, alignment)
+        if expand and not sync and topk_idx is not None:
+            try:
+                rows = _worst_rows(self.rank_idx, self.num_ranks, experts, max_tokens, topk_idx.shape[1], alignment)
+            except (ArithmeticError, AttributeError, IndexError, TypeError):
+                rows = 0  # the call will refuse whichever is malformed
         return _core.Routing(topk_idx, experts, _EXPANDED if expand else _COMPACT, alignment, max_tokens, rows, sync)
 
     def _check_handle(self, handle: object) -> None:
         if not isinstance(handle, EPHandle):
             self._transport.refuse(f"passed {kind_of(handle)} for handle; expected the EPHandle of a dispatch")
+        if "recv_src_metadata" not in vars(handle):
+            return
         metadata, whole = handle.recv_src_metadata, handle._route.origins
         if metadata is not whole and not (
             isinstance(metadata, torch.Tensor) and metadata.shape[1:] == whole.shape[1:] and len(metadata) <= len(whole)

@@ -8,7 +8,6 @@ import torch
 
 from ferry import _core, _route
 
-
 class EPHandle:
     """What `ElasticBuffer.dispatch` learned. It serves any buffer of the same ranks."""
 
@@ -23,18 +22,22 @@ class EPHandle:
         num_sms: int,
         topk_idx: torch.Tensor,
         copy: bool,
+        expand: bool,
     ) -> None:
         self._route = route
         self._id_dtype = topk_idx.dtype
         if not copy:
             self.topk_idx = topk_idx
-        self.do_expand = route.layout is _core.Layout.expanded
+        self.do_expand = expand
         self.num_experts = route.experts
         self.expert_alignment = expert_alignment
         self.num_max_tokens_per_rank = route.max_tokens
         self.num_sms = num_sms
         self.num_recv_tokens_per_expert_list = [_route.round_up(count, expert_alignment) for count in host_counts]
-        self.recv_src_metadata = route.origins
+
+    @functools.cached_property
+    def recv_src_metadata(self) -> torch.Tensor:
+        return self._route.origins
 
     @property
     def num_recv_tokens(self) -> int:
@@ -72,12 +75,12 @@ class EPHandle:
         """The words of each `core::Pick`. The first has the id in its low half, and `last` as its sign."""
         route = self._route
         shape = (route.tokens, route.picks, _route.WORDS_A_PICK)
-        return route.table[len(route.table) - shape[0] * shape[1] * shape[2] :].view(shape)
+        return route.table[route.table_words - shape[0] * shape[1] * shape[2] : route.table_words].view(shape)
 
     def _current_route(self) -> _core.Route:
         """A caller may put other metadata in the handle. A slice from its start stands for all of it."""
-        metadata, route = self.recv_src_metadata, self._route
-        if metadata is not route.origins and metadata.data_ptr() != route.origins.data_ptr():
+        metadata, route = vars(self).get("recv_src_metadata"), self._route
+        if metadata is not None and metadata.data_ptr() != route.origins.data_ptr():
             route.origins.narrow(0, 0, len(metadata)).copy_(metadata)
         return route
 

@@ -15,7 +15,7 @@ from ferry._engine import kind_of
 Hook = Callable[[], None]
 
 LANES = 3
-_QUANTIZER = _core.Quantizer
+_QUANTIZER, _SLABS = _core.Quantizer, _core.Layout.slabs
 
 # What forks of DeepEP take in order to combine while a GEMM is still writing the rows.
 _OVERLAP_OPTIONS = frozenset(
@@ -92,8 +92,8 @@ class LowLatency:
             tokens = -1  # refused by name; to the engine, 0 would mean no bound
         split = bool(return_recv_hook)
         sent = _core.Tokens(x, None, None, quantizer)
-        routing = _core.Routing(topk_idx, num_experts, _core.Layout.slabs, 1, tokens)
-        outputs = _core.Outputs(None if split else transport.row_maker(exact=False), False, False, True, False, load)
+        routing = _core.Routing(topk_idx, num_experts, _SLABS, 1, tokens)
+        outputs = _core.Outputs(None if split else transport.row_makers[False], False, False, True, False, load, None, True)
 
         with transport.call((x, topk_idx, load, waits), async_finish and not split) as call:
             got = transport.core.dispatch(sent, routing, call.launch(self._sms(split), split, waits), outputs)
@@ -179,5 +179,4 @@ class LowLatency:
         return None
 
     def _sms(self, split: bool) -> int:
-        """Nothing runs beside a whole call, and its latency falls with more SMs."""
-        return 0 if split else max(self._transport.default_sms, self._transport.max_sms // 2)
+        return 0 if split else self._transport.latency_sms

@@ -55,7 +55,7 @@ def _tensors_in(values: Iterable[object]) -> Iterator[torch.Tensor]:
         elif isinstance(value, tuple):
             yield from _tensors_in(value)
         elif isinstance(value, _core.Route):
-            yield from (value.table, value.origins)
+            yield from _tensors_in((value.table, value.own_origins))
         elif isinstance(value, _core.Dispatched):
             yield from _tensors_in((value.rows, value.scales, value.experts, value.weights, value.route))
         elif isinstance(value, _core.Combined):
@@ -92,7 +92,7 @@ class Call:
 
     made: tuple[object, ...] = ()
 
-    def __init__(self, stream: int, after: int | None = None, *, marked: bool = False) -> None:
+    def __init__(self, stream: int, after: int | None = None, marked: bool = False) -> None:
         self.stream, self.after, self._marked = stream, after, marked
 
     def launch(self, sms: object = 0, split: bool = False, waits: object = None) -> _core.Launch:
@@ -157,6 +157,8 @@ class Transport(Engine):
         self.default_sms = self.core.default_sms()
         # Clients choose SM counts for a GPU of their own. On a CPU, they would be that many threads.
         self.max_sms = self.core.max_sms() if self.on_gpu else self.default_sms
+        # Nothing runs beside a whole low-latency call, and its latency falls with more SMs.
+        self.latency_sms = max(self.default_sms, self.max_sms // 2)
         self.unfinished: collections.deque[torch.cuda.Event] = collections.deque()
         self._deferred: threading.Thread | None = None
 
@@ -170,16 +172,17 @@ class Transport(Engine):
         """What is no integer is left for the call to refuse."""
         return min(wanted, self.max_sms) if isinstance(wanted, int) else wanted
 
-    def call(self, inputs: tuple[object, ...], asynchronous: bool, previous: object = None, *more: object) -> Call:
-        """`previous` is the event that the call follows in place of the current stream, and `more` are others."""
-        self._settle()
-        first = None if previous is None else self._handle_of(previous)
-        others = [handle for event in more if event is not None and (handle := self._handle_of(event))]
-        if first is not None and self.on_gpu:
-            return _Ahead(self, inputs, [first, *others], asynchronous)
-        for event in others:
-            event.current_stream_wait()
-        return _Beside(self, inputs) if asynchronous and self.on_gpu else Call(self.stream(), marked=asynchronous)
+    def call(self, inputs: tuple[object, ...], asynchronous: bool, previous: object = None, also: object = None) -> Call:
+        """`previous` is the event that the call follows in place of the current stream, and `also` another."""
+        if self._deferred is not None:
+            self._settle()
+        if previous is not None or also is not None:
+            first, second = self._handle_of(previous), self._handle_of(also)
+            if first is not None and self.on_gpu:
+                return _Ahead(self, inputs, [first] if second is None else [first, second], asynchronous)
+            if second is not None:
+                second.current_stream_wait()
+        return _Beside(self, inputs) if asynchronous and self.on_gpu else Call(self.stream(), None, asynchronous)
 
     def defer(self, work: Callable[[], Result]) -> Callable[[], Result]:
         """Makes a call that waits for its counts on another thread. Later calls come after it."""

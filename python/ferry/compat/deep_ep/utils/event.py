@@ -25,11 +25,12 @@ class EventOverlap:
     As a context manager, it has the current stream wait when the block ends.
     """
 
+    hook_after_wait: Callable[[], Any] | None = None
+    _release_on_exit = False
+
     def __init__(self, event: EventHandle | None = None, extra_tensors: tuple[torch.Tensor, ...] | None = None) -> None:
         self.event = event
         self.extra_tensors = extra_tensors
-        self.hook_after_wait: Callable[[], Any] | None = None
-        self._release_on_exit = False
 
     def current_stream_wait(self, release_handle: bool = False) -> Any:
         """Returns the results of a call that was made with `defer_epilogue`."""
