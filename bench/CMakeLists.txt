@@ -1,4 +1,4 @@
-add_library(ferry_workload STATIC workload.cpp)
+add_library(ferry_workload STATIC recording.cpp workload.cpp)
 target_link_libraries(ferry_workload PUBLIC ferry_harness ferry::ferry CLI11::CLI11 nlohmann_json::nlohmann_json)
 
 add_executable(ferry-bench main.cpp baseline.cpp measure.cpp report.cpp)

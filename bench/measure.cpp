@@ -69,8 +69,9 @@ class Bench {
 
     const std::vector<int>& counts = trial.model().expert_counts();
     const bool compact = scenario.layout == Layout::compact;
-    const std::int64_t rows = workload_.tokens + (compact ? std::ssize(trial.model().arrivals(0))
-                                                          : std::reduce(counts.begin(), counts.end()));
+    const std::int64_t rows =
+        trial.scenario().tokens(group_.rank()) +
+        (compact ? std::ssize(trial.model().arrivals(0)) : std::reduce(counts.begin(), counts.end()));
     const std::int64_t out = rows * (scenario.row_bytes() + scenario.scale_bytes());
     const std::int64_t back = rows * scenario.sum_bytes();
 

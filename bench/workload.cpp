@@ -1,10 +1,13 @@
 #include "bench/workload.hpp"
 
+#include <fmt/format.h>
+
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <map>
 #include <numeric>
 
+#include "bench/recording.hpp"
 #include "harness/numbers.hpp"
 
 namespace ferry::bench {
@@ -58,6 +61,12 @@ void add_shape(CLI::App& app, Workload& w, bool& decode) {
   app.add_option("--skew", w.skew, "Rank 0 gets about this many times its share of the picks")
       ->check(CLI::Range(1., 4096.));
   app.add_option("--seed", w.seed);
+  app.add_option("--recording", w.recording,
+                 "Replay the picks in a .npy or safetensors file: see ferry.nn.record")
+      ->check(CLI::ExistingFile)
+      ->excludes("--topk", "--groups", "--top-groups", "--skew");
+  app.add_option("--layer", w.layer, "The recording's layer, by name or number. Default: the first")
+      ->needs("--recording");
   add_choice<bool>(
       app, "--dispatch", {{"fp8", true}, {"bf16", false}}, [&](bool value) { w.fp8 = value; },
       "The rows going out. fp8 (default) has an FP32 scale for each 128");
@@ -112,14 +121,67 @@ void add_method(CLI::App& app, Workload& w) {
   app.add_flag("--json", w.json, "Print JSON in place of the table");
 }
 
+void settle(int& value, int otherwise) { value = value > 0 ? value : otherwise; }
+
+// Drops the tokens that pad a rank: those at its end that pick nothing.
+void trim(std::vector<std::int64_t>& ids, int picks) {
+  while (!ids.empty() && std::all_of(ids.end() - picks, ids.end(), [](std::int64_t id) { return id == -1; }))
+    ids.resize(ids.size() - picks);
+}
+
+// Each rank gets its own tokens. Another number of ranks shares all of them out evenly.
+void deal_out(Workload& w, const Recording& recording) {
+  const auto split = [&](const std::vector<std::int64_t>& ids, std::int64_t ranks) {
+    const std::int64_t tokens = std::ssize(ids) / w.picks;
+    w.recorded.clear();
+    for (std::int64_t rank = 0; rank < ranks; ++rank) {
+      w.recorded.emplace_back(ids.begin() + tokens * rank / ranks * w.picks,
+                              ids.begin() + tokens * (rank + 1) / ranks * w.picks);
+      trim(w.recorded.back(), w.picks);
+    }
+  };
+  split(recording.ids, std::max(recording.ranks, 1));
+  if (recording.ranks == w.ranks) return;
+  std::vector<std::int64_t> all;
+  for (const auto& ids : w.recorded) all.insert(all.end(), ids.begin(), ids.end());
+  split(all, w.ranks);
+}
+
+void take_recording(Workload& w, int usual_ranks, int most_tokens) try {
+  const Recording recording = read_recording(w.recording, w.layer);
+  const auto [least, most] = std::ranges::minmax(recording.ids);
+  settle(w.experts, recording.experts);
+  if (w.experts == 0)
+    throw std::runtime_error(fmt::format("its ids reach {}; pass the model's --experts", most));
+  if (least < -1 || most >= w.experts || most < 0)
+    throw std::runtime_error(
+        fmt::format("its ids are {} to {}; expected -1 to {}, and not only -1", least, most, w.experts - 1));
+  settle(w.hidden, recording.hidden);
+  settle(w.ranks, recording.ranks > 0 ? recording.ranks : usual_ranks);
+  w.picks = recording.picks;
+  w.groups = 1;
+  deal_out(w, recording);
+  settle(w.tokens, most_tokens);
+  std::size_t longest = 0;
+  for (auto& ids : w.recorded) {
+    ids.resize(std::min(ids.size(), static_cast<std::size_t>(w.tokens) * w.picks));
+    longest = std::max(longest, ids.size());
+  }
+  w.tokens = static_cast<int>(longest / w.picks);
+} catch (const std::runtime_error& error) {
+  throw CLI::ValidationError(w.recording, error.what());
+}
+
 void fill_defaults(Workload& w, bool decode) {
-  const auto settle = [](int& value, int otherwise) { value = value > 0 ? value : otherwise; };
   const Preset& preset = presets().at(w.preset);
   if (!w.device) w.device = harness::count_gpus() > 0 ? Device::cuda : Device::cpu;
   const bool gpu = w.device == Device::cuda;
-  settle(w.ranks, gpu ? 8 : 2);
-  if (decode) settle(w.tokens, 128);
-  settle(w.tokens, gpu ? 4096 : 1024);
+  const int ranks = gpu ? 8 : 2;
+  const int prefill = gpu ? 4096 : 1024;
+  const int tokens = decode ? 128 : prefill;
+  if (!w.recording.empty()) take_recording(w, ranks, tokens);
+  settle(w.ranks, ranks);
+  settle(w.tokens, tokens);
   settle(w.hidden, preset.hidden);
   settle(w.experts, preset.experts);
   settle(w.picks, preset.picks);
@@ -134,7 +196,7 @@ void fill_defaults(Workload& w, bool decode) {
   if (w.experts % w.groups != 0 || w.top_groups > w.groups) {
     throw CLI::ValidationError("--groups", "must divide --experts, and be at least --top-groups");
   }
-  if (w.picks > w.experts / w.groups * w.top_groups) {
+  if (w.recording.empty() && w.picks > w.experts / w.groups * w.top_groups) {
     throw CLI::ValidationError("--topk", "is more than the experts that a token may pick from");
   }
   if (w.skew > 1 && w.skew >= w.ranks) throw CLI::ValidationError("--skew", "must be less than --ranks");
@@ -184,6 +246,8 @@ harness::Scenario scenario_of(const Workload& w) {
   scenario.max_tokens = w.bounded ? w.tokens : 0;
   scenario.sum_type = w.sum_type;
   scenario.round_once = w.round_once;
+  scenario.ids = w.recorded;
+  if (!w.recording.empty()) return scenario;
 
   // The best of u^(1/weight) is a draw in proportion to the weights, without replacement.
   const int favored = w.skew > 1 ? (w.experts + w.ranks - 1) / w.ranks : 0;

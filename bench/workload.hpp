@@ -22,6 +22,9 @@ struct Workload {
   int groups = 0;  // group-limited routing: a token picks within its `top_groups` best groups of experts
   int top_groups = 0;
   double skew = 1;
+  std::string recording;  // a file, whose picks take the place of random ones
+  std::string layer;
+  std::vector<std::vector<std::int64_t>> recorded;  // by rank
   bool fp8 = true;
   Type sum_type = Type::bfloat16;
   std::vector<Layout> layouts;

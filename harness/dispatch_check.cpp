@@ -116,8 +116,13 @@ class DispatchCheck {
   // Where element `column` of a row's scales is stored.
   [[nodiscard]] std::int64_t scale_index(std::int64_t row, std::int64_t column) const {
     if (scenario_.scale_order == ScaleOrder::row_major) return row * scenario_.scales + column;
-    if (scenario_.layout != Layout::slabs) return column * ((route_.rows + 3) / 4 * 4) + row;
-    return (row / route_.slab_rows * scenario_.scales + column) * route_.slab_rows + row % route_.slab_rows;
+    const std::int64_t run = scenario_.layout == Layout::slabs ? route_.slab_rows : route_.rows;
+    const std::int64_t slab = row / run;
+    const std::int64_t place = row % run;
+    if (scenario_.scale_order == ScaleOrder::column_major)
+      return (slab * scenario_.scales + column) * ((run + 3) / 4 * 4) + place;
+    const std::int64_t tile = slab * ((run + 127) / 128) + place / 128;
+    return (tile * scenario_.scales + column) * 128 + place % 32 * 4 + place % 128 / 32;
   }
 
   void check_scales() {

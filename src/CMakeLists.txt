@@ -13,10 +13,12 @@ add_library(ferry_objects OBJECT
   runtime/group.cpp
   runtime/heap.cpp
   runtime/messages.cpp
+  runtime/permute.cpp
   runtime/pool.cpp
   runtime/rendezvous.cpp
   runtime/roster.cpp
   runtime/routes.cpp
+  runtime/scales.cpp
   runtime/turn.cpp
   runtime/watchdog.cpp)
 # Highway includes it again for each instruction set.
@@ -31,10 +33,11 @@ if(FERRY_HAS_CUDA)
     cuda/backend.cpp
     cuda/bare.cu
     cuda/combine.cu
-    cuda/count.cu
     cuda/dispatch.cu
     cuda/driver.cpp
     cuda/geometry.cpp
+    cuda/local.cu
+    cuda/local_geometry.cpp
     cuda/regions.cpp
     cuda/streams.cpp)
   # The static runtime loads the driver when it is first used, so the library also runs where there is none.

@@ -9,6 +9,7 @@ add_executable(ferry-tests
   graphs_test.cpp
   lanes_test.cpp
   lifetime_test.cpp
+  permute_test.cpp
   quantizers_test.cpp
   refusals_test.cpp
   shapes_test.cpp

@@ -250,6 +250,7 @@ Scenario random_scenario(int ranks, std::int64_t seed) {
   }
   s.zero_padding = dice.chance();
   s.scale_order = dice.among({ScaleOrder::row_major, ScaleOrder::column_major});
+  if (size_of(s.scale_type) == 4 && dice.below(3) == 0) s.scale_order = ScaleOrder::tiled;
   s.sum_type = dice.among({Type::bfloat16, Type::float16, Type::float32});
   s.sum_hidden = width();
   s.weighting = dice.among({Weighting::none, Weighting::none, Weighting::at_expert, Weighting::at_source});

@@ -23,20 +23,24 @@ enum class Layout : std::uint8_t {
   slabs,     ///< One row a pick. Local expert e's rows start at `e * route.slab_rows`.
 };
 
-enum class ScaleOrder : std::uint8_t { row_major, column_major };
+/// How received scales are stored: see `Received::scales`.
+enum class ScaleOrder : std::uint8_t { row_major, column_major, tiled };
 
 /// An explicit expert-to-rank table, from `Group::place`.
 struct PlacementTable;
 using Placement = std::shared_ptr<const PlacementTable>;
 
-/// Casts BF16, FP16 or FP32 rows to FP8 E4M3 on their way out, with a scale for each 128 elements. A scale is
-/// their largest magnitude, or 1e-4 if that is more, over 448.
+/// Casts BF16, FP16 or FP32 rows on their way out. docs/quantizers.md has the arithmetic.
 enum class Quantizer : std::uint8_t {
   none,
-  fp8,               ///< float32 scales
-  fp8_power_of_two,  ///< float32 scales, rounded up to a power of two
-  fp8_ue8m0,         ///< the exponents of those, four to an int32
+  fp8,               ///< E4M3, with float32 scales
+  fp8_power_of_two,  ///< the same, with each scale rounded up to a power of two
+  fp8_ue8m0,         ///< the exponents of those, four to an int32. With groups of 32, this is MXFP8.
+  nvfp4,             ///< E2M1, two to a byte, with an E4M3 scale for each 16, four to an int32
 };
+
+/// As `Tokens::scale_group`: one scale a token.
+inline constexpr int kWholeRow = -1;
 
 /// What travels. Every rank passes the same columns and the same optional arrays, even with no tokens.
 struct Tokens {
@@ -44,6 +48,15 @@ struct Tokens {
   std::optional<ConstView> scales = std::nullopt;   ///< [T, S] of any type and strides
   std::optional<ConstView> weights = std::nullopt;  ///< [T, K] float32
   Quantizer quantizer = Quantizer::none;            ///< makes the scales, so pass none
+  /// The elements that share one of its scales. FP8: 128, 32 or `kWholeRow`. NVFP4: 16. 0: the first of
+  /// these.
+  int scale_group = 0;
+  /// NVFP4: [1] float32 that multiplies every scale before it is rounded. Default: 1.
+  std::optional<ConstView> global_scale = std::nullopt;
+
+  /// The columns of `Received::rows`, and of `Received::scales` in row-major order.
+  [[nodiscard]] FERRY_API std::int64_t received_columns() const;
+  [[nodiscard]] FERRY_API std::int64_t received_scale_columns() const;
 };
 
 /// Where the tokens go, and how they are laid out there.
@@ -127,8 +140,9 @@ struct PickCounts {
 
 struct Received {
   Array rows;  ///< [route.rows, H]
-  /// Row-major: [route.rows, S]. Column-major: its transpose with the stride rounded up to 4, and for slabs
-  /// [L * S, route.slab_rows].
+  /// Row-major: [route.rows, S]. Column-major: its transpose, with the stride rounded up to 4. Tiled, for
+  /// 4-byte scales: [tiles * S, 128], where row r of a tile of 128 has its scales at `r % 32 * 4 + r / 32`.
+  /// In those two orders each slab is stored by itself, one after another.
   Array scales;
   /// Compact: [route.rows, K] local expert ids, of the type of the picks. Expanded: [route.rows] int32, the
   /// local expert of each row. Both hold -1 wherever there is none. Slabs: empty.

@@ -7,4 +7,5 @@
 #include "ferry/dispatch.hpp"
 #include "ferry/error.hpp"
 #include "ferry/group.hpp"
+#include "ferry/permute.hpp"
 #include "ferry/rendezvous.hpp"

@@ -49,7 +49,8 @@ struct GroupOptions {
   std::chrono::milliseconds timeout = kDefaultTimeout;
   /// False: fail where GPUs cannot reach each other's memory, rather than go through the host's.
   bool allow_slower_link = true;
-  /// Asks the driver which device holds each array, for about a microsecond a call. False: the caller vouches.
+  /// Asks the driver which device holds each array, for about a microsecond a call. False: the caller
+  /// vouches.
   bool check_pointers = true;
   bool force_host_windows = false;   ///< Takes the path of GPUs without peer access.
   bool force_vector_copies = false;  ///< Takes the path of GPUs without bulk copies.

@@ -14,7 +14,8 @@ using Description = nb::dlpack::dltensor;
 class Exchange {
  public:
   explicit Exchange(nb::handle tensor_type)
-      : table_(static_cast<const Table*>(nb::cast<nb::capsule>(tensor_type.attr("__dlpack_c_exchange_api__")).data())) {
+      : table_(static_cast<const Table*>(
+            nb::cast<nb::capsule>(tensor_type.attr("__dlpack_c_exchange_api__")).data())) {
     if (table_->major != 1) throw nb::import_error("ferry: this torch speaks a DLPack other than 1.x");
   }
 

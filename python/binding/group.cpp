@@ -10,7 +10,6 @@
 namespace ferry::python {
 namespace {
 
-constexpr std::initializer_list<Type> kSummable{Type::bfloat16, Type::float16, Type::float32};
 constexpr std::initializer_list<Type> kAnyType{};
 
 Stream stream_at(std::uintptr_t address) { return std::bit_cast<Stream>(address); }
@@ -41,7 +40,6 @@ void Hook::receive(std::uintptr_t stream) {
 TensorGroup::TensorGroup(Membership membership, GroupOptions options, Torch torch)
     : torch_(std::move(torch)) {
   options.interrupted = check_signals;
-  options.check_pointers = false;  // a tensor knows its device
   without_gil([&] { group_ = shared_and_waiting(Group(std::move(membership), std::move(options))); });
 }
 
@@ -111,11 +109,14 @@ Dispatched TensorGroup::send(const TokenArguments& arguments, const Way& way, nb
     const Tokens tokens{
         torch_.view(arguments.x, {"x", 2, arguments.quantizer == Quantizer::none ? kAnyType : kSummable}),
         torch_.optional_view(arguments.scales, {"scales"}),
-        torch_.optional_view(arguments.weights, {"weights", 2, {Type::float32}}), arguments.quantizer};
+        torch_.optional_view(arguments.weights, {"weights", 2, {Type::float32}}),
+        arguments.quantizer,
+        torch_.small_integer(arguments.scale_group, "scale_group"),
+        torch_.optional_view(arguments.global_scale, {"global_scale", 1, {Type::float32}})};
     OutputMaker made(torch_, arguments, tokens, wishes);
     const Outputs outputs{
         .zero_padding = wishes.zero_padding,
-        .scale_order = wishes.column_major ? ScaleOrder::column_major : ScaleOrder::row_major,
+        .scale_order = wishes.scale_order,
         .experts = wishes.experts,
         .expert_load = torch_.optional_view(wishes.expert_load, {"expert_load", 1, {Type::int32}}),
         .all_rank_ends = torch_.optional_view(wishes.all_rank_ends, {"all_rank_ends", 2, {Type::int32}}),
@@ -220,7 +221,7 @@ Combined TensorGroup::combine(nb::handle rows, nb::handle weights, nb::handle va
 nb::tuple TensorGroup::count(nb::handle picks, nb::handle experts, std::uintptr_t stream) {
   const std::shared_ptr<Group> group = open();
   try {
-    const Routing routing{.picks = torch_.view(picks, {"picks", 2, {Type::int64, Type::int32}}),
+    const Routing routing{.picks = torch_.view(picks, {"picks", 2, kIntegers}),
                           .experts = torch_.small_integer(experts, "experts")};
     const nb::object of_ranks = torch_.empty(Form::dense(group->ranks()), torch_.dtype_of(Type::int32));
     const nb::object of_experts =

@@ -30,6 +30,7 @@ struct LaunchArguments {
 struct TokenArguments {
   nb::object x, scales, weights;
   Quantizer quantizer;
+  nb::object scale_group, global_scale;
 };
 
 struct RoutingArguments {
@@ -43,7 +44,9 @@ struct RoutingArguments {
 struct OutputArguments {
   nb::object make_rows;  // None: ordinary memory
   bool zeroed;           // all of rows, scales and weights, beforehand
-  bool zero_padding, column_major, experts;
+  bool zero_padding;
+  ScaleOrder scale_order;
+  bool experts;
   nb::object expert_load, all_rank_ends;
   bool joined_route;  // see `TensorRoute::origins`
 };

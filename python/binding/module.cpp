@@ -11,6 +11,7 @@
 #include <bit>
 
 #include "group.hpp"
+#include "permute.hpp"
 #include "segments.hpp"
 #include "waiting.hpp"
 
@@ -52,22 +53,29 @@ void bind_arguments(nb::module_& m) {
       .value("none", Quantizer::none)
       .value("fp8", Quantizer::fp8)
       .value("fp8_power_of_two", Quantizer::fp8_power_of_two)
-      .value("fp8_ue8m0", Quantizer::fp8_ue8m0);
+      .value("fp8_ue8m0", Quantizer::fp8_ue8m0)
+      .value("nvfp4", Quantizer::nvfp4);
+  nb::enum_<ScaleOrder>(m, "ScaleOrder")
+      .value("row_major", ScaleOrder::row_major)
+      .value("column_major", ScaleOrder::column_major)
+      .value("tiled", ScaleOrder::tiled);
   nb::class_<PlacementHandle>(m, "Placement").doc() = "An expert-to-rank table on a group's device.";
   nb::class_<LaunchArguments>(m, "Launch")
       .def(nb::init<std::uintptr_t, std::optional<std::uintptr_t>, object, bool, object>(), "stream"_a,
            "after"_a = nb::none(), any("sms") = 0, "split"_a = false, "waits"_a = nb::none());
   nb::class_<TokenArguments>(m, "Tokens")
-      .def(nb::init<object, object, object, Quantizer>(), any("x"), "scales"_a = nb::none(),
-           "weights"_a = nb::none(), "quantizer"_a = Quantizer::none);
+      .def(nb::init<object, object, object, Quantizer, object, object>(), any("x"), "scales"_a = nb::none(),
+           "weights"_a = nb::none(), "quantizer"_a = Quantizer::none, any("scale_group") = 0,
+           "global_scale"_a = nb::none());
   nb::class_<RoutingArguments>(m, "Routing")
       .def(nb::init<object, object, Layout, object, object, object, bool, std::optional<PlacementHandle>>(),
            any("picks"), any("experts"), "layout"_a = Layout::compact, any("alignment") = 1,
            any("max_tokens") = 0, any("max_rows") = 0, "sync"_a = false, "placement"_a = nb::none());
   nb::class_<OutputArguments>(m, "Outputs")
-      .def(nb::init<object, bool, bool, bool, bool, object, object, bool>(), "make_rows"_a = nb::none(),
-           "zeroed"_a = false, "zero_padding"_a = false, "column_major"_a = false, "experts"_a = true,
-           "expert_load"_a = nb::none(), "all_rank_ends"_a = nb::none(), "joined_route"_a = false);
+      .def(nb::init<object, bool, bool, ScaleOrder, bool, object, object, bool>(), "make_rows"_a = nb::none(),
+           "zeroed"_a = false, "zero_padding"_a = false, "scale_order"_a = ScaleOrder::row_major,
+           "experts"_a = true, "expert_load"_a = nb::none(), "all_rank_ends"_a = nb::none(),
+           "joined_route"_a = false);
   nb::class_<SumArguments>(m, "Sum").def(nb::init<object, object, object, bool, bool>(), "out"_a = nb::none(),
                                          "weights"_a = nb::none(), "biases"_a = nb::none(),
                                          "round_once"_a = false, "add_values"_a = false);
@@ -180,23 +188,20 @@ auto unlocked(const TensorGroup& self) {
 }
 
 void bind_group(nb::module_& m) {
-  using Names = std::map<std::string, std::string, std::less<>>;
   nb::class_<TensorGroup>(m, "Group")
       .def(
           "__init__",
           [](TensorGroup* self, int rank, int ranks, const nb::callable& gather, nb::object device,
              std::uintptr_t stream, int lanes, std::size_t staging_bytes, std::size_t pool_bytes, int sms,
-             std::chrono::milliseconds timeout, bool allow_slower_link, Names names) {
-            const bool cuda = !device.attr("index").is_none();
-            GroupOptions options{cuda ? Device::cuda : Device::cpu,
-                                 cuda ? nb::cast<int>(device.attr("index")) : 0,
-                                 std::bit_cast<Stream>(stream),
-                                 lanes,
-                                 staging_bytes,
-                                 pool_bytes,
-                                 sms,
-                                 timeout,
-                                 allow_slower_link};
+             std::chrono::milliseconds timeout, bool allow_slower_link, Torch::Names names) {
+            GroupOptions options = options_on(device);
+            options.stream = std::bit_cast<Stream>(stream);
+            options.lanes = lanes;
+            options.staging_bytes = staging_bytes;
+            options.pool_bytes = pool_bytes;
+            options.sms = sms;
+            options.timeout = timeout;
+            options.allow_slower_link = allow_slower_link;
             new (self) TensorGroup({rank, ranks, all_gather_by(gather)}, std::move(options),
                                    Torch(std::move(device), std::move(names)));
           },
@@ -244,6 +249,7 @@ NB_MODULE(_core, m) {
   bind_route(m);
   bind_results(m);
   bind_group(m);
+  bind_permuter(m);
   m.def("cuda_devices", &ferry::cuda_devices);
   m.attr("VERSION") = FERRY_VERSION;
   m.attr("SEGMENT_FUNCTIONS") = nb::make_tuple(std::bit_cast<std::uintptr_t>(&Segments::allocate),

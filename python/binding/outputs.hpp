@@ -69,25 +69,29 @@ class OutputMaker {
   }
 
   [[nodiscard]] nb::object make_rows(const Route& route) const {
-    const nb::object dtype = casts() ? nb::borrow(torch_.fp8()) : torch_.dtype_of(arguments_.x);
-    const Form form = form_of(route, tokens_.rows.columns);
+    const nb::object dtype =
+        casts() ? nb::borrow(torch_.dtype_of(tokens_.quantizer)) : torch_.dtype_of(arguments_.x);
+    const Form form = form_of(route, tokens_.received_columns());
     return outputs_.make_rows.is_none() ? torch_.empty(form, dtype)
                                         : outputs_.make_rows(form.sizes, form.strides, dtype);
   }
 
   [[nodiscard]] nb::object make_scales(const Route& route) const {
-    const bool packed = tokens_.quantizer == Quantizer::fp8_ue8m0;
-    const std::int64_t covered = packed ? 512 : 128;
-    const std::int64_t columns =
-        tokens_.scales ? tokens_.scales->columns : (tokens_.rows.columns + covered - 1) / covered;
+    const bool packed = tokens_.quantizer == Quantizer::fp8_ue8m0 || tokens_.quantizer == Quantizer::nvfp4;
     const nb::object dtype = casts() ? nb::borrow(torch_.dtype_of(packed ? Type::int32 : Type::float32))
                                      : torch_.dtype_of(arguments_.scales);
-    Form form = form_of(route, columns);
-    if (outputs_.column_major) {
-      form.strides = route.layout == Layout::slabs
-                         ? nb::make_tuple(columns * route.slab_rows, 1, route.slab_rows)
-                         : nb::make_tuple(1, (route.rows + 3) / 4 * 4);
+    const std::int64_t columns = tokens_.received_scale_columns();
+    const bool slabs = route.layout == Layout::slabs;
+    const std::int64_t rows = slabs ? route.slab_rows : route.rows;
+    if (outputs_.scale_order == ScaleOrder::tiled) {
+      const std::int64_t tiles = (rows + 127) / 128;
+      return torch_.empty(slabs ? Form::dense(route.local_experts, tiles, columns, 32, 4)
+                                : Form::dense(tiles, columns, 32, 4),
+                          dtype);
     }
+    Form form = form_of(route, columns);
+    if (const std::int64_t stride = (rows + 3) / 4 * 4; outputs_.scale_order == ScaleOrder::column_major)
+      form.strides = slabs ? nb::make_tuple(columns * stride, 1, stride) : nb::make_tuple(1, stride);
     return torch_.empty(form, dtype);
   }
 

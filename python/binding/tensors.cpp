@@ -21,7 +21,14 @@ nb::dlpack::device place_of(nb::handle device) {
 
 }  // namespace
 
-Torch::Torch(nb::object device, std::map<std::string, std::string, std::less<>> names)
+GroupOptions options_on(nb::handle device) {
+  const nb::dlpack::device place = place_of(device);
+  return {.device = place.device_type == nb::device::cuda::value ? Device::cuda : Device::cpu,
+          .cuda_device = place.device_id,
+          .check_pointers = false};  // a tensor knows its device
+}
+
+Torch::Torch(nb::object device, Names names)
     : device_(std::move(device)),
       place_(place_of(device_)),
       names_(std::move(names)),
@@ -63,12 +70,14 @@ Description Torch::describe(nb::handle tensor, const char* name) const {
     throw Complaint("passed {} for {}; expected a tensor", kind_of(tensor), name);
   try {
     const Description found = exchange_.describe(tensor);
-    if (found.device.device_type == place_.device_type && found.device.device_id == place_.device_id) return found;
+    if (found.device.device_type == place_.device_type && found.device.device_id == place_.device_id)
+      return found;
   } catch (const nb::python_error&) {
     if (tensor.attr("device").equal(device_))
       throw Complaint("passed {} that is sparse, quantized or fake; expected a plain tensor", name);
   }
-  throw Complaint("passed {} on device {}; expected {}", name, text_of(tensor.attr("device")), text_of(device_));
+  throw Complaint("passed {} on device {}; expected {}", name, text_of(tensor.attr("device")),
+                  text_of(device_));
 }
 
 View Torch::view(nb::handle tensor, const Wanted& wanted) const {

@@ -13,7 +13,7 @@
 #include <string>
 
 #include "exchange.hpp"
-#include "ferry/array.hpp"
+#include "ferry/group.hpp"
 
 namespace ferry::python {
 
@@ -26,6 +26,12 @@ class Complaint : public std::runtime_error {
   explicit Complaint(fmt::format_string<Args...> format, Args&&... args)
       : std::runtime_error(fmt::format(format, std::forward<Args>(args)...)) {}
 };
+
+inline constexpr std::initializer_list<Type> kSummable{Type::bfloat16, Type::float16, Type::float32};
+inline constexpr std::initializer_list<Type> kIntegers{Type::int64, Type::int32};
+
+// The default options, on a torch device.
+GroupOptions options_on(nb::handle device);
 
 // What an argument must be.
 struct Wanted {
@@ -40,19 +46,23 @@ struct Form {
   nb::tuple sizes;
   nb::tuple strides;
 
-  static Form dense(std::int64_t a) { return {nb::make_tuple(a), nb::make_tuple(1)}; }
-  static Form dense(std::int64_t a, std::int64_t b) {
-    return {nb::make_tuple(a, b), nb::make_tuple(std::max<std::int64_t>(b, 1), 1)};
-  }
-  static Form dense(std::int64_t a, std::int64_t b, std::int64_t c) {
-    return {nb::make_tuple(a, b, c), nb::make_tuple(std::max<std::int64_t>(b, 1) * c, c, 1)};
+  template <class... Sizes>
+  static Form dense(Sizes... sizes) {
+    std::array<std::int64_t, sizeof...(Sizes)> strides{sizes...};
+    std::int64_t stride = 1;
+    for (auto size = strides.rbegin(); size != strides.rend(); ++size)
+      stride *= std::max<std::int64_t>(std::exchange(*size, stride), 1);
+    return {nb::make_tuple(sizes...),
+            std::apply([](auto... each) { return nb::make_tuple(each...); }, strides)};
   }
 };
 
 class Torch {
  public:
-  // `names` says what the caller calls the arguments, where it has other words for them.
-  Torch(nb::object device, std::map<std::string, std::string, std::less<>> names);
+  // What the caller calls the arguments, where it has other words for them.
+  using Names = std::map<std::string, std::string, std::less<>>;
+
+  Torch(nb::object device, Names names);
 
   [[nodiscard]] View view(nb::handle tensor, const Wanted& wanted) const;
   [[nodiscard]] std::optional<View> optional_view(nb::handle tensor, const Wanted& wanted) const;
@@ -64,7 +74,9 @@ class Torch {
   [[nodiscard]] void* data_of(nb::handle tensor) const { return exchange_.describe(tensor).data; }
   [[nodiscard]] nb::object dtype_of(nb::handle tensor) const { return tensor.attr(dtype_); }
   [[nodiscard]] nb::handle dtype_of(Type type) const { return dtypes_.at(static_cast<int>(type)); }
-  [[nodiscard]] nb::handle fp8() const { return fp8_; }
+  [[nodiscard]] nb::handle dtype_of(Quantizer quantizer) const {
+    return quantizer == Quantizer::nvfp4 ? uint8_ : fp8_;
+  }
 
  private:
   [[nodiscard]] const char* name_of(const char* name) const;
@@ -73,14 +85,15 @@ class Torch {
 
   nb::object device_;
   nb::dlpack::device place_;
-  std::map<std::string, std::string, std::less<>> names_;
+  Names names_;
   nb::module_ torch_ = nb::module_::import_("torch");
   nb::object tensor_ = torch_.attr("Tensor");
   Exchange exchange_{tensor_};
   nb::object empty_strided_ = torch_.attr("empty_strided");  // a third quicker than `empty`
   nb::object fp8_ = torch_.attr("float8_e4m3fn");
+  nb::object uint8_ = torch_.attr("uint8");
   std::array<nb::object, 6> dtypes_;  // by `Type`
-  nb::object dtype_, keywords_;  // interned
+  nb::object dtype_, keywords_;       // interned
 };
 
 }  // namespace ferry::python

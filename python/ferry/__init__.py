@@ -1,6 +1,6 @@
 """Expert-parallel dispatch and combine for Mixture-of-Experts models."""
 
-from ferry import _core
+from ferry import _core, nn, sglang
 from ferry._errors import Error, InvalidArgument, Refused, SystemFailure, Timeout
 from ferry._group import Group, MemoryUse, Received
 from ferry._route import Layout, Placement, Route
@@ -19,4 +19,6 @@ __all__ = [
     "Route",
     "SystemFailure",
     "Timeout",
+    "nn",
+    "sglang",
 ]

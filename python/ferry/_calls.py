@@ -10,8 +10,7 @@ from ferry import _core
 from ferry._engine import Engine
 from ferry._errors import InvalidArgument
 from ferry._route import CORE_LAYOUTS, Placement, Shape, core_route
-
-QUANTIZERS = {None if kind is _core.Quantizer.none else kind.name: kind for kind in _core.Quantizer}
+from ferry._scales import ORDERS, QUANTIZERS, Scaling
 
 # A custom op cannot take an object, so it takes a group's number.
 engines: "weakref.WeakValueDictionary[int, Engine]" = weakref.WeakValueDictionary()
@@ -24,10 +23,10 @@ def engine_of(group: int) -> Engine:
     return engine
 
 
-def _outputs(engine: Engine, shape: Shape, zero: bool, column_major: bool, experts: bool) -> _core.Outputs:
+def _outputs(engine: Engine, shape: Shape, zero: bool, order: int, experts: bool) -> _core.Outputs:
     zeroed = zero and shape.leaves_rows_unused()
     maker = engine.row_makers[shape.max_tokens == 0]
-    return _core.Outputs(maker, zeroed, bool(zero and not zeroed), bool(column_major), experts)
+    return _core.Outputs(maker, zeroed, bool(zero and not zeroed), ORDERS[order], experts)
 
 
 def dispatch(
@@ -35,11 +34,11 @@ def dispatch(
     picks: Tensor,
     weights: Tensor | None,
     scales: Tensor | None,
+    global_scale: Tensor | None,
     group: int,
     shape: Shape,
     max_rows: int,
-    quantize: str | None,
-    column_major: bool,
+    scaling: Scaling,
     zero: bool,
 ) -> _core.Dispatched:
     engine = engine_of(group)
@@ -54,10 +53,10 @@ def dispatch(
         Placement._table_of(engine, shape.placement),
     )
     return engine.core.dispatch(
-        _core.Tokens(x, scales, weights, QUANTIZERS[quantize]),
+        _core.Tokens(x, scales, weights, QUANTIZERS[scaling.quantizer], scaling.group, global_scale),
         routing,
         _core.Launch(engine.stream(), None, shape.sms),
-        _outputs(engine, shape, zero, column_major, experts=True),
+        _outputs(engine, shape, zero, scaling.order, experts=True),
     )
 
 
@@ -77,7 +76,7 @@ def redispatch(
         _core.Tokens(x, None, weights),
         core_route(engine, table, origins, shape, sizes),
         _core.Launch(engine.stream(), None, sms),
-        _outputs(engine, shape, zero, column_major=False, experts=False),
+        _outputs(engine, shape, zero, order=0, experts=False),
     )
 
 

@@ -26,6 +26,12 @@ class Quantizer(enum.Enum):
     fp8 = 1
     fp8_power_of_two = 2
     fp8_ue8m0 = 3
+    nvfp4 = 4
+
+class ScaleOrder(enum.Enum):
+    row_major = 0
+    column_major = 1
+    tiled = 2
 
 class Link(enum.Enum):
     shared_memory = 0
@@ -41,7 +47,7 @@ class Launch:
 
 class Tokens:
     def __init__(
-        self, x: object, scales: object = None, weights: object = None, quantizer: Quantizer = ...
+        self, x: object, scales: object = None, weights: object = None, quantizer: Quantizer = ..., scale_group: object = 0, global_scale: object = None
     ) -> None: ...
 
 class Routing:
@@ -63,7 +69,7 @@ class Outputs:
         make_rows: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] | None = None,
         zeroed: bool = False,
         zero_padding: bool = False,
-        column_major: bool = False,
+        scale_order: ScaleOrder = ...,
         experts: bool = True,
         expert_load: object = None,
         all_rank_ends: object = None,
@@ -170,3 +176,15 @@ class Group:
     def allocate_on_host(self, size: int, /) -> Tensor: ...
     def lend_segments(self) -> int:
         """Has `SEGMENT_FUNCTIONS` take this thread's next segments from this pool, and returns its room."""
+
+class Groups:
+    def __init__(self, bounds: object, ends: bool, alignment: object, used: object, /) -> None: ...
+
+class Permuter:
+    def __init__(self, device: torch.device, names: Mapping[str, str], /) -> None: ...
+    def scatter(self, x: object, scales: object, picks: object, first_expert: object, groups: Groups, out: object, out_scales: object, places: object, labels: object, ends: object, stream: int, /) -> None: ...
+    def gather(self, rows: object, places: object, weights: object, out: object, picks: object, addends: object, factor: float, stream: int, /) -> None: ...
+    def to_slabs(self, x: object, scales: object, groups: Groups, slab_rows: int, out: object, out_scales: object, counts: object, stream: int, /) -> None: ...
+    def from_slabs(self, rows: object, groups: Groups, slab_rows: int, out: object, weights: object, stream: int, /) -> None: ...
+    def label(self, groups: Groups, labels: object, stream: int, /) -> None: ...
+    def check(self) -> None: ...

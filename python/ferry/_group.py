@@ -13,6 +13,7 @@ from ferry import _calls, _core, _ops
 from ferry._engine import STREAMING_BYTES, Engine, kind_of
 from ferry._errors import InvalidArgument
 from ferry._route import LAYOUTS, SLABS, Layout, Placement, Route, Shape, experts_of
+from ferry._scales import Quantizer, ScaleOrder, Scaling
 
 
 @dataclasses.dataclass
@@ -142,8 +143,10 @@ class Group:
         max_rows: int = 0,
         placement: Placement | None = None,
         scales: Tensor | None = None,
-        quantize: Literal["fp8", "fp8_power_of_two", "fp8_ue8m0"] | None = None,
-        column_major_scales: bool = False,
+        quantize: Quantizer | None = None,
+        scale_group: int | Literal["token"] | None = None,
+        global_scale: Tensor | None = None,
+        scale_order: ScaleOrder = "row_major",
         zero_unused: bool | None = None,
         sms: int = 0,
     ) -> Received:
@@ -162,20 +165,21 @@ class Group:
             max_rows: The rows of such an output, or of each slab. Default: the worst case.
             placement: From `place`. Default: experts lie on the ranks in order.
             scales: [T, S] of any dtype, which travel with the rows.
-            quantize: Casts the rows to FP8 on the way, with a scale for each 128 elements.
-            column_major_scales: Stores the received scales with their last two axes swapped.
+            quantize: Casts the rows on the way: to FP8 with float32, power-of-two or packed UE8M0 scales, or to NVFP4.
+            scale_group: The elements that share a scale. FP8: 128 (the default), 32 or "token". NVFP4: 16.
+            global_scale: [1] float32, by which NVFP4 multiplies its scales.
+            scale_order: How received scales are stored. DeepGEMM takes "column_major", and Blackwell's block-scaled
+                GEMMs "tiled": [ceil(N / 128), S, 32, 4].
             zero_unused: Zeroes the rows that hold no token. Default: where gradients are enabled, since anything
                 in them would reach the experts' gradients.
             sms: Caps this call, and those that follow its route.
         """
         shape = self._shape_of(picks, num_experts, layout, alignment, max_tokens, placement, sms)
-        if not isinstance(quantize, str | None) or quantize not in _calls.QUANTIZERS:
-            self._engine.refuse(f"passed {quantize!r} for quantize; expected one of {list(_calls.QUANTIZERS)}")
+        scaling = Scaling.of(self._engine, quantize, scale_group, scale_order)
         self._check_gradients(x, plain=quantize is None and scales is None)
-        options = (max_rows, quantize, bool(column_major_scales), _zeroes(zero_unused))
-
-        if not _goes_through_ops((x, picks, weights, scales), (*shape, max_rows)):
-            got = _calls.dispatch(x, picks, weights, scales, self._number, shape, *options)
+        tensors, zero = (x, picks, weights, scales, global_scale), _zeroes(zero_unused)
+        if not _goes_through_ops(tensors, (*shape, max_rows)):
+            got = _calls.dispatch(*tensors, self._number, shape, max_rows, scaling, zero)
             route = Route(
                 got.route.table, got.route.origins, shape, [x.shape[0], *got.rows.shape[:-1]], None, placement
             )
@@ -183,7 +187,7 @@ class Group:
             return Received(got.rows, got.scales, got.experts, got.weights, route, counts)
 
         rows, labels, anchor, row_scales, ids, table, origins, counts = _ops.dispatch(
-            x, picks, weights, scales, self._number, list(shape), *options
+            *tensors, self._number, list(shape), max_rows, list(scaling), zero
         )
         return Received(
             rows,

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ferry import _calls, _core
 from ferry._route import COMPACT, EXPANDED, SLABS, WORDS_A_PICK, Shape, round_up
+from ferry._scales import Scaling
 
 Gradients = tuple[Tensor | None, ...]
 SUMMABLE = (torch.bfloat16, torch.float16, torch.float32)
@@ -31,18 +32,18 @@ def dispatch(
     picks: Tensor,
     weights: Tensor | None,
     scales: Tensor | None,
+    global_scale: Tensor | None,
     group: int,
     shape: Sequence[int],
     max_rows: int,
-    quantize: str | None,
-    column_major: bool,
+    scaling: Sequence[int],
     zero: bool,
 ) -> list[Tensor]:
     """Returns rows, weights, the anchor, scales, experts, the route's table and origins, and the host's counts.
 
     They come as one list, since Inductor finds sizes that depend on the data only in an ordered op's first result.
     """
-    got = _calls.dispatch(x, picks, weights, scales, group, Shape(*shape), max_rows, quantize, column_major, zero)
+    got = _calls.dispatch(x, picks, weights, scales, global_scale, group, Shape(*shape), max_rows, Scaling(*scaling), zero)
     return [
         got.rows,
         _or_empty(got.weights, x),
@@ -130,32 +131,17 @@ def _fake_labels(like: Tensor, shape: Shape, rows: Sequence[int], dtype: torch.d
     return like.new_empty((*rows, shape.picks) if shape.layout == COMPACT else rows, dtype=dtype)
 
 
-def _fake_scales(x: Tensor, scales: Tensor | None, rows: list[int], quantize: str | None, column_major: bool) -> Tensor:
-    if scales is not None:
-        columns, dtype = scales.shape[1], scales.dtype
-    elif quantize == "fp8_ue8m0":
-        columns, dtype = (x.shape[1] + 511) // 512, torch.int32
-    elif quantize is not None:
-        columns, dtype = (x.shape[1] + 127) // 128, torch.float32
-    else:
-        return _or_empty(None, x)
-    if not column_major:
-        return x.new_empty((*rows, columns), dtype=dtype)
-    strides = (1, round_up(rows[0], 4)) if len(rows) == 1 else (columns * rows[1], 1, rows[1])
-    return x.new_empty_strided((*rows, columns), strides, dtype=dtype)
-
-
 @dispatch.register_fake
 def _fake_dispatch(
     x: Tensor,
     picks: Tensor,
     weights: Tensor | None,
     scales: Tensor | None,
+    global_scale: Tensor | None,
     group: int,
     numbers: Sequence[int],
     max_rows: int,
-    quantize: str | None,
-    column_major: bool,
+    scaling: Sequence[int],
     zero: bool,
 ) -> list[Tensor]:
     _never_recompute()
@@ -164,10 +150,10 @@ def _fake_dispatch(
     words = _core.table_words(int(shape.ranks), int(shape.experts), int(shape.local_experts))
     ids = _fake_labels(x, shape, rows, picks.dtype if shape.layout == COMPACT else torch.int32)
     return [
-        x.new_empty((*rows, x.shape[1]), dtype=torch.float8_e4m3fn if quantize else x.dtype),
+        Scaling(*scaling).fake_rows(x, rows),
         _or_empty(None if weights is None else _fake_labels(x, shape, rows, torch.float32), x),
         _or_empty(None, x),
-        _fake_scales(x, scales, rows, quantize, column_major),
+        _or_empty(Scaling(*scaling).fake_scales(x, scales, rows), x),
         _or_empty(None if shape.layout == SLABS else ids, x),
         x.new_empty(words + WORDS_A_PICK * picks.numel(), dtype=torch.int32),
         x.new_empty((tokens, shape.picks + 2), dtype=torch.int32),
@@ -203,7 +189,7 @@ def _back_to_tokens(ctx: Any, rows: Tensor | None, values: Tensor | None) -> tup
 
 
 def _remember_dispatch(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    x, _, weights, _, ctx.group, ctx.shape, *_ = inputs
+    x, _, weights, _, _, ctx.group, ctx.shape, *_ = inputs
     rows, _, _, scales, experts, table, origins, _ = output
     ctx.sizes, ctx.sms = [x.shape[0], *rows.shape[:-1]], 0
     ctx.sums, ctx.weighted = rows.dtype in SUMMABLE, weights is not None

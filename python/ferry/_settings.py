@@ -31,6 +31,17 @@ def pool_bytes() -> int:
     return int(_number("FERRY_POOL_MIB", 4096, 0)) << 20
 
 
+def _switch(name: str, default: bool) -> bool:
+    text = os.environ.get(name, "").lower()
+    if text not in ("", "0", "1", "false", "true"):
+        raise InvalidArgument(f"ferry: {name} is {text!r}; expected 0 or 1")
+    return text in ("1", "true") if text else default
+
+
+def sglang_permute() -> bool:
+    return _switch("FERRY_SGLANG_PERMUTE", False)
+
+
 def on_gpu() -> bool:
     kind = os.environ.get("FERRY_DEVICE")
     if kind and kind not in ("cpu", "cuda"):

@@ -14,6 +14,7 @@
 
 #include "backend/region.hpp"
 #include "core/call.hpp"
+#include "core/permute_call.hpp"
 #include "ferry/group.hpp"
 
 namespace ferry::backend {
@@ -48,6 +49,10 @@ struct Target {
 
 using AnyCall = std::variant<const core::DispatchCall*, const core::CombineCall*, const core::BareCall*>;
 
+// Calls that take no lane, and involve no peer.
+using LocalCall = std::variant<const core::CountCall*, const core::ScatterCall*, const core::SlabCall*,
+                               const core::GatherCall*>;
+
 class Backend {
  public:
   Backend() = default;
@@ -75,17 +80,26 @@ class Backend {
   // Null where calls are synchronous.
   [[nodiscard]] virtual std::shared_ptr<Timeline> timeline(Stream stream) = 0;
   [[nodiscard]] virtual bool capturing(Stream stream) const = 0;
+  // The same, or whether this thread captures some other stream.
+  [[nodiscard]] virtual bool in_capture(Stream stream) const = 0;
 
   // Runs after every earlier launch of the call's lane. One thread at a time launches in a lane.
   virtual void launch(AnyCall call, Target target) = 0;
   // Has `stream` wait for what `other` has been given. The caller holds the lane.
   virtual void follow(Stream stream, Stream other, i32 lane) = 0;
-  virtual void count(const core::CountCall& call, Stream stream) = 0;
+  virtual void launch_local(LocalCall call, Stream stream) = 0;
   // Until the device has set `flag`, or the stream is idle.
   virtual void wait(Stream stream, u32& flag) = 0;
   // Until every launch so far has ended, those of graphs aside.
   virtual void wait_for_calls() = 0;
   virtual void wait_for_device() = 0;
+  // The same, for a destructor.
+  void drain() noexcept {
+    try {
+      wait_for_device();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a device that has failed runs nothing more
+    }
+  }
 
   // A thread that waits in any of these calls `ask` about every 20 ms. Once that says yes, the thread calls
   // `hurry(true)`, and `hurry(false)` when its wait is over.
@@ -126,5 +140,9 @@ class Backend {
 
 std::unique_ptr<Backend> make_cpu_backend(const GroupOptions& options);
 std::unique_ptr<Backend> make_cuda_backend(const GroupOptions& options);
+
+inline std::unique_ptr<Backend> make_backend(const GroupOptions& options) {
+  return options.device == Device::cuda ? make_cuda_backend(options) : make_cpu_backend(options);
+}
 
 }  // namespace ferry::backend

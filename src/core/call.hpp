@@ -61,22 +61,11 @@ struct Call {
   Output waits;
 };
 
-// Received scales: row-major, or column-major within each run of `slab_rows` rows.
-struct ScaleOutput {
-  Output scales;
-  i32 slab_rows = 0;  // 0: one run
-  i64 slab_stride = 0;
-
-  [[nodiscard]] FERRY_HD Output of_row(i32 row) const {
-    const i32 slab = slab_rows == 0 ? 0 : row / slab_rows;
-    return {scales.address(row - slab * slab_rows) + slab * slab_stride, 0, scales.column_stride};
-  }
-};
-
 struct DispatchCall : Call {
   PickReader reader;
   Input rows;
   Input scales;
+  Input global_scale;
   Input weights;
 
   i32 local_experts = 0;

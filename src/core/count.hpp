@@ -19,9 +19,9 @@ FERRY_HD void run(Crew& crew, const CountCall& call) {
     const i32 k = index - token * reader.picks;
     const Pick pick = reader.read(token, k);
     if (!pick.valid()) continue;
-    add_relaxed(picks_of[reader.id(token, k)], 1);
+    crew.count(picks_of[reader.id(token, k)]);
     if (pick.last == 0) continue;
-    add_relaxed(tokens_of[pick.rank], 1);
+    crew.count(tokens_of[pick.rank]);
     if (call.mask) call.mask.at<u8>(token, pick.rank) = 1;
   }
   crew.sync();

@@ -47,8 +47,9 @@ class Scatter {
   [[nodiscard]] FERRY_HD Source source_of(Item item) const {
     const Shape& shape = call_.header.shape;
     const Format::Span bytes = call_.format.bytes_of(item.piece);
-    const i32 size = shape.quantizer == Quantizer::none ? 1 : size_of(shape.type);
-    return {call_.rows.address(item.token) + i64{bytes.first} * size, bytes.size * size};
+    const i32 first = std::min(bytes.first * shape.source_bytes_a_byte(), shape.source_bytes());
+    return {call_.rows.address(item.token) + first,
+            std::min(bytes.size * shape.source_bytes_a_byte(), shape.source_bytes() - first)};
   }
 
   // The loads of a token wait for each other, so each is worth having in the cache.
@@ -69,15 +70,35 @@ class Scatter {
 
   FERRY_HD void load(Item item) {
     const Shape& shape = call_.header.shape;
-    const Source source = source_of(item);
-    auto& mover = agent_.mover();
-    mover.recycle();
-    mover.fetch(source.row, source.bytes);
+    const bool by_row = shape.quantization && shape.quantization.group == 0;
+    float largest = by_row ? largest_in_other_pieces(item) : 0;
+    const i32 elements = fetch(item);
     write_note_and_legs(item);
+    auto& mover = agent_.mover();
     mover.await();
-    if (shape.quantizer == Quantizer::none) return;
-    mover.cast({call_.format.bytes_of(item.piece).size, shape.type, shape.quantizer,
-                note().template scales<byte>()});
+    if (!shape.quantization) return;
+    if (by_row) largest = std::max(largest, mover.largest(elements, shape.type));
+    mover.cast({elements, shape.type, shape.quantization, note().template scales<byte>(), largest,
+                call_.global_scale ? call_.global_scale.at<float>(0) : 1});
+  }
+
+  // Returns the piece's elements.
+  FERRY_HD i32 fetch(Item item) {
+    const Source source = source_of(item);
+    agent_.mover().recycle();
+    agent_.mover().fetch(source.row, source.bytes);
+    return source.bytes / size_of(call_.header.shape.type);
+  }
+
+  FERRY_HD float largest_in_other_pieces(Item item) {
+    float largest = 0;
+    for (const i32 piece : below(call_.format.pieces())) {
+      if (piece == item.piece) continue;
+      const i32 elements = fetch({piece, item.token});
+      agent_.mover().await();
+      largest = std::max(largest, agent_.mover().largest(elements, call_.header.shape.type));
+    }
+    return largest;
   }
 
   [[nodiscard]] FERRY_HD Note<byte> note() const { return {agent_.mover().note(), call_.header.shape.picks}; }
@@ -223,15 +244,12 @@ class Unpack {
 
   FERRY_HD void write_scales(Note<const byte> note, i32 piece, const Leg* places, i32 count) {
     const Format::Span scales = call_.format.scales_of(piece);
-    if (scales.size == 0) return;
-    with_word(call_.header.shape.scale_size, [&]<class Word>(Word) {
-      for (const i32 place : below(count)) {
-        const Output row = call_.out_scales.of_row(places[place].number);
-        for (const i32 i : by_lane(agent_, scales.size)) {
-          store_streaming(row.at<Word>(0, scales.first + i), note.scales<Word>()[i]);
-        }
-      }
-    });
+    const i32 size = call_.header.shape.scale_size;
+    for (const i32 place : below(scales.size > 0 ? count : 0)) {
+      const Output row = call_.out_scales.of_row(places[place].number);
+      copy_words(agent_, {note.scales<byte>(), 0, size}, {row.address(0, scales.first), 0, row.column_stride},
+                 scales.size, size);
+    }
   }
 
   Agent& agent_;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/loops.hpp"
-#include "ferry/dispatch.hpp"
+#include "core/quantize.hpp"
 
 namespace ferry::core {
 
@@ -14,9 +14,9 @@ struct alignas(16) Shape {
   Layout layout = Layout::compact;
   Type type = Type::byte;
   u8 scale_size = 0;
-  bool weights = false;                   // a float a pick travels with the rows
-  bool each_row = false;                  // combine: rows travel one by one, not summed
-  Quantizer quantizer = Quantizer::none;  // `type` is then that of the rows before it
+  bool weights = false;       // a float a pick travels with the rows
+  bool each_row = false;      // combine: rows travel one by one, not summed
+  Quantization quantization;  // `type` is then that of the rows before it
   i32 columns = 0;
   i32 row_bytes = 0;
   i32 scales = 0;
@@ -27,6 +27,12 @@ struct alignas(16) Shape {
   i32 route = 0;      // the stamp of the route that the call follows
 
   bool operator==(const Shape&) const = default;
+
+  // The bytes of the caller's row that make one that travels.
+  [[nodiscard]] FERRY_HD i32 source_bytes_a_byte() const {
+    return quantization ? quantization.elements_a_byte() * size_of(type) : 1;
+  }
+  [[nodiscard]] FERRY_HD i32 source_bytes() const { return columns * size_of(type); }
 };
 
 enum class Status : u8 {

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "core/loops.hpp"
+#include "ferry/array.hpp"
 
 namespace ferry::core {
 
@@ -28,6 +29,23 @@ struct Strided {
 using Input = Strided<const byte>;
 using Output = Strided<byte>;
 
+// An array of int32 or int64.
+template <class Byte>
+struct Integers : Strided<Byte> {
+  bool wide = false;
+
+  [[nodiscard]] FERRY_HD i64 get(i64 row, i64 column = 0) const {
+    return wide ? this->template at<i64>(row, column) : this->template at<i32>(row, column);
+  }
+  FERRY_HD void set(i64 row, i64 column, i32 value) const {
+    if (wide) {
+      this->template at<i64>(row, column) = value;
+    } else {
+      this->template at<i32>(row, column) = value;
+    }
+  }
+};
+
 // Calls `use` with an unsigned integer of `size` bytes, so that loops over opaque elements are typed.
 template <class Use>
 FERRY_HD void with_word(int size, Use use) {
@@ -41,5 +59,40 @@ FERRY_HD void with_word(int size, Use use) {
     use(u64{});
   }
 }
+
+// Calls `use` with `type` as its template argument. It is one of those that can be summed.
+template <class Use>
+FERRY_HD auto with_float(Type type, Use use) {
+  if (type == Type::bfloat16) return use.template operator()<Type::bfloat16>();
+  if (type == Type::float16) return use.template operator()<Type::float16>();
+  return use.template operator()<Type::float32>();
+}
+
+// An agent copies the first `count` elements of a row, each of `size` bytes.
+template <class Agent>
+FERRY_HD void copy_words(const Agent& agent, Input from, Output to, i32 count, i32 size) {
+  with_word(size, [&]<class Word>(Word) {
+    for (const i32 i : by_lane(agent, count)) store_streaming(to.at<Word>(0, i), from.at<Word>(0, i));
+  });
+}
+
+// Scales as a GEMM takes them: with two strides or in tiles, within each run of `slab_rows` rows.
+struct ScaleOutput {
+  static constexpr i32 kTileRows = 128;
+
+  Output scales;      // tiled: the row stride is that of whole tiles
+  i32 slab_rows = 0;  // 0: one run
+  bool tiled = false;
+  i64 slab_stride = 0;
+
+  [[nodiscard]] FERRY_HD Output of_row(i32 row) const {
+    const i32 slab = slab_rows == 0 ? 0 : row / slab_rows;
+    const u32 place = row - slab * slab_rows;
+    byte* const first =
+        tiled ? scales.address(place / kTileRows) + (place % 32 * 4 + place / 32 % 4) * sizeof(u32)
+              : scales.address(place);
+    return {first + slab * slab_stride, 0, scales.column_stride};
+  }
+};
 
 }  // namespace ferry::core

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 
-#include "core/quantize.hpp"
 #include "core/window.hpp"
 
 namespace ferry::core {
@@ -48,15 +47,15 @@ class Format {
     const i64 payload = row_bytes_ + i64{scales_} * shape.scale_size;
     constexpr i64 kLine = WindowLayout::kLine;
     // A piece that is cast on its way out has to fit in the sender's buffer first, and brings its own scales.
-    const bool casts = shape.quantizer != Quantizer::none;
-    const i64 max_payload = casts ? kMaxPayload / size_of(shape.type) : kMaxPayload;
-    const i64 unit = casts ? elements_a_scale_word(shape.quantizer) : kLine;
-
+    const Quantization& cast = shape.quantization;
+    const i64 max_payload = kMaxPayload / shape.source_bytes_a_byte();
+    const i64 word_covers = cast.group * cast.scales_a_word() / cast.elements_a_byte();
+    const i64 unit = std::max(kLine, word_covers);
     i64 row_part = 0;
     i64 slot = 0;
     for (pieces_ = static_cast<i32>(ceil_div(payload, std::min(max_payload, slot_limit)));; ++pieces_) {
       row_part = round_up<i64>(ceil_div<i64>(row_bytes_, pieces_), unit);
-      piece_scales_ = casts ? static_cast<i32>(row_part / unit) : ceil_div(scales_, pieces_);
+      piece_scales_ = word_covers > 0 ? static_cast<i32>(row_part / word_covers) : ceil_div(scales_, pieces_);
       note_bytes_ = static_cast<i32>(round_up<i64>(fixed + i64{piece_scales_} * shape.scale_size, 16));
       slot = std::max(row_part + round_up<i64>(note_bytes_, kLine), WindowLayout::kMinSlotBytes);
       if (slot <= slot_limit) break;
@@ -88,12 +87,12 @@ class Format {
   [[nodiscard]] FERRY_HD Span bytes_of(i32 piece) const { return cut(piece, piece_bytes_, row_bytes_); }
   [[nodiscard]] FERRY_HD Span scales_of(i32 piece) const { return cut(piece, piece_scales_, scales_); }
 
- private:
   FERRY_HD static Span cut(i32 piece, i32 each, i32 total) {
     const i32 first = piece * each < total ? piece * each : total;
     return {first, total - first < each ? total - first : each};
   }
 
+ private:
   i32 row_bytes_ = 0, scales_ = 0;
   i32 pieces_ = 1, piece_bytes_ = 0, piece_scales_ = 0, note_bytes_ = 0;
   Ring rings_[3];

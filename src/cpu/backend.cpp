@@ -7,6 +7,7 @@
 #include "core/bare.hpp"
 #include "core/combine.hpp"
 #include "core/count.hpp"
+#include "core/permute.hpp"
 #include "cpu/crew.hpp"
 #include "cpu/workers.hpp"
 #include "os/identity.hpp"
@@ -45,14 +46,14 @@ class CpuBackend final : public backend::Backend {
   }
   std::shared_ptr<backend::Timeline> timeline(Stream /*stream*/) override { return nullptr; }
   [[nodiscard]] bool capturing(Stream /*stream*/) const override { return false; }
+  [[nodiscard]] bool in_capture(Stream /*stream*/) const override { return false; }
 
   void launch(backend::AnyCall call, backend::Target target) override {
     std::visit([&](const auto* which) { run(*which, target.sms); }, call);
   }
   void follow(Stream /*stream*/, Stream /*other*/, i32 /*lane*/) override {}
-  void count(const core::CountCall& call, Stream /*stream*/) override {
-    Crew crew(0, 1, core::table_bytes(call));
-    core::run(crew, call);
+  void launch_local(backend::LocalCall call, Stream /*stream*/) override {
+    std::visit([&](const auto* which) { run_local(*which); }, call);
   }
   void wait(Stream /*stream*/, u32& /*flag*/) override {}
   void wait_for_calls() override {}
@@ -60,17 +61,37 @@ class CpuBackend final : public backend::Backend {
 
  private:
   template <class Call>
-  void run(const Call& call, i32 threads) {
-    Vigil vigil(*this);
-    const Idler::AfterNaps after_naps([&] { vigil.tick(); });
-    const auto job = [&](i32 thread) {
+  static std::function<void(i32)> job_of(const Call& call, i32 threads) {
+    return [&call, threads](i32 thread) {
       Crew crew(thread, threads, core::table_bytes(call));
       core::run(crew, call);
     };
-    workers_.at(call.lane.index).run(threads, job, Idler::AfterNaps::run);
+  }
+
+  template <class Call>
+  void run(const Call& call, i32 threads) {
+    Vigil vigil(*this);
+    const Idler::AfterNaps after_naps([&] { vigil.tick(); });
+    workers_.at(call.lane.index).run(threads, job_of(call, threads), Idler::AfterNaps::run);
+  }
+
+  static i64 bytes_of(const core::CountCall& /*call*/) { return 0; }  // one crew runs it
+  static i64 bytes_of(const core::GroupedCall& call) { return i64{call.groups.rows} * call.row_bytes; }
+  static i64 bytes_of(const core::GatherCall& call) { return i64{call.tokens} * call.row_bytes; }
+
+  template <class Call>
+  void run_local(const Call& call) {
+    constexpr i64 kBytesAThread = 1 << 20;  // worth waking one for
+    // A caller that finds the workers busy works alone.
+    const std::unique_lock lock(local_mutex_, std::try_to_lock);
+    const i32 most = lock ? capacity(Link::shared_memory, 1).filling_sms : 1;
+    const auto threads = static_cast<i32>(std::clamp<i64>(bytes_of(call) / kBytesAThread, 1, most));
+    local_workers_.run(threads, job_of(call, threads), [] {});
   }
 
   std::array<Workers, core::kMaxLanes> workers_;
+  std::mutex local_mutex_;
+  Workers local_workers_;
 };
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/dispatch.hpp"
+#include "core/permute_call.hpp"
 #include "cpu/cast.hpp"
 #include "cpu/idler.hpp"
 #include "cpu/sum.hpp"
@@ -32,6 +33,7 @@ class Mover {
     type_ = type;
   }
 
+  [[nodiscard]] float largest(i32 elements, Type type) const { return largest_in(row_, elements, type); }
   void cast(const core::Cast& cast) {
     cast_piece(cast, row_, buffer_);
     row_ = buffer_;
@@ -40,7 +42,11 @@ class Mover {
   [[nodiscard]] byte* note() const { return note_; }
   [[nodiscard]] const byte* fetched_note() const { return fetched_note_; }
 
-  void store(byte* row, i32 bytes) const {
+  static void sum_to(byte* out, const core::Term* terms, i32 count, i32 bytes, Type type, float factor) {
+    cpu::sum({terms, static_cast<std::size_t>(count)}, out, bytes, type, factor);
+  }
+
+  void store(byte* row, i32 bytes, core::Reuse /*reuse*/) const {
     if (row_ != nullptr) {
       std::memcpy(row, row_, bytes);
     } else {
@@ -50,7 +56,7 @@ class Mover {
 
   void store(const core::Leg* legs, i32 count, i32 bytes, i32 note_bytes) const {
     for (const core::Leg& leg : std::span(legs, count)) {
-      if (leg.row != nullptr) store(leg.row, bytes);
+      if (leg.row != nullptr) store(leg.row, bytes, leg.reuse);
       if (note_bytes > 0) std::memcpy(leg.note, note_, note_bytes);
     }
   }
@@ -84,16 +90,21 @@ class Agent {
   using Idler = cpu::Idler;
   static constexpr i32 kLanes = 1;
 
-  Agent(const core::Call& call, i32 streams)
-      : desk_memory_(core::Desk::bytes(call.header.shape.picks, streams)),
-        note_memory_(call.format.note_bytes()),
-        buffer_(call.header.shape.quantizer == Quantizer::none ? 0 : call.format.piece_bytes()),
-        desk_(desk_memory_.data(), call.header.shape.picks, streams),
+  Agent(i32 picks, i32 streams, i32 note_bytes, i32 buffer_bytes)
+      : desk_memory_(core::Desk::bytes(picks, streams)),
+        note_memory_(note_bytes),
+        buffer_(buffer_bytes),
+        desk_(desk_memory_.data(), picks, streams),
         mover_(note_memory_.data(), buffer_.data()) {}
+
+  Agent(const core::Call& call, i32 streams)
+      : Agent(call.header.shape.picks, streams, call.format.note_bytes(),
+              call.header.shape.quantization ? call.format.piece_bytes() : 0) {}
 
   static i32 lane() { return 0; }
   static void sync() {}
   static u32 vote(bool yes) { return yes ? 1 : 0; }
+  static u32 alike(i32 /*key*/) { return 1; }
   [[nodiscard]] const core::Desk& desk() const { return desk_; }
   Mover& mover() { return mover_; }
 
@@ -117,7 +128,12 @@ class Crew {
   [[nodiscard]] i32 blocks() const { return blocks_; }
   static void sync() {}
   static bool any(bool yes) { return yes; }
-  static void scan(i32* values, i32 count) { std::exclusive_scan(values, values + count, values, 0); }
+  // Sums wrap, as on a GPU.
+  static void scan(i32* values, i32 count) {
+    std::exclusive_scan(values, values + count, values, 0U, std::plus<u32>());
+  }
+  static void count(i32& word) { ++word; }
+  static i32 piece_bytes(i32 row_bytes) { return row_bytes; }
   static void fill(byte* bytes, byte value, i64 count) { std::fill_n(bytes, count, value); }
   byte* tables() { return tables_.data(); }
 
@@ -155,6 +171,13 @@ class Crew {
     if (duty == core::Duty::send) return play(sender());
     if (duty == core::Duty::receive) return play(receiver());
     play(sender(), receiver());
+  }
+
+  template <class Call, class Work>
+  static void each_agent(const Call& call, Work work) {
+    const core::AgentNeeds needs = core::needs_of(call);
+    Agent agent(needs.terms, 0, needs.note_bytes, 0);
+    work(agent, core::Post{0, 1});
   }
 
  private:

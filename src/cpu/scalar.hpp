@@ -50,11 +50,11 @@ Word<type> encode(float value) {
 }
 
 template <Type type>
-void sum_scalars(std::span<const core::Term> terms, byte* out, i32 first, i32 end) {
+void sum_scalars(std::span<const core::Term> terms, byte* out, i32 first, i32 end, float factor) {
   for (i32 i = first; i < end; ++i) {
     float total = 0;
     for (const core::Term& term : terms) total = std::fma(term.weight, decode<type>(term.row, i), total);
-    const Word<type> word = encode<type>(total);
+    const Word<type> word = encode<type>(total * factor);
     std::memcpy(out + i * sizeof word, &word, sizeof word);
   }
 }

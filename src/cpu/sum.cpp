@@ -53,7 +53,7 @@ HWY_INLINE void store(Vector value, byte* row, i32 index) {
 
 // Returns how many elements it summed. Four sums run side by side, to cover the latency of the multiply-add.
 template <Type type>
-i32 sum_vectors(std::span<const core::Term> terms, byte* out, i32 count) {
+i32 sum_vectors(std::span<const core::Term> terms, byte* out, i32 count, float factor) {
   const auto lanes = static_cast<i32>(hn::Lanes(Floats()));
   i32 i = 0;
   for (; i + 4 * lanes <= count; i += 4 * lanes) {
@@ -68,30 +68,29 @@ i32 sum_vectors(std::span<const core::Term> terms, byte* out, i32 count) {
       c = hn::MulAdd(weight, load<type>(term.row, i + 2 * lanes), c);
       d = hn::MulAdd(weight, load<type>(term.row, i + 3 * lanes), d);
     }
-    store<type>(a, out, i);
-    store<type>(b, out, i + lanes);
-    store<type>(c, out, i + 2 * lanes);
-    store<type>(d, out, i + 3 * lanes);
+    const Vector scale = hn::Set(Floats(), factor);
+    store<type>(hn::Mul(a, scale), out, i);
+    store<type>(hn::Mul(b, scale), out, i + lanes);
+    store<type>(hn::Mul(c, scale), out, i + 2 * lanes);
+    store<type>(hn::Mul(d, scale), out, i + 3 * lanes);
   }
   return i;
 }
 #else
 template <Type>
-i32 sum_vectors(std::span<const core::Term> /*terms*/, byte* /*out*/, i32 /*count*/) {
+i32 sum_vectors(std::span<const core::Term> /*terms*/, byte* /*out*/, i32 /*count*/, float /*factor*/) {
   return 0;
 }
 #endif
 
 template <Type type>
-void sum_as(std::span<const core::Term> terms, byte* out, i32 bytes) {
+void sum_as(std::span<const core::Term> terms, byte* out, i32 bytes, float factor) {
   const i32 count = bytes / size_of(type);
-  sum_scalars<type>(terms, out, sum_vectors<type>(terms, out, count), count);
+  sum_scalars<type>(terms, out, sum_vectors<type>(terms, out, count, factor), count, factor);
 }
 
-void sum_for_target(std::span<const core::Term> terms, byte* out, i32 bytes, Type type) {
-  if (type == Type::bfloat16) return sum_as<Type::bfloat16>(terms, out, bytes);
-  if (type == Type::float16) return sum_as<Type::float16>(terms, out, bytes);
-  sum_as<Type::float32>(terms, out, bytes);
+void sum_for_target(std::span<const core::Term> terms, byte* out, i32 bytes, Type type, float factor) {
+  core::with_float(type, [&]<Type kType>() { sum_as<kType>(terms, out, bytes, factor); });
 }
 
 }  // namespace
@@ -103,8 +102,8 @@ namespace ferry::cpu {
 
 HWY_EXPORT(sum_for_target);
 
-void sum(std::span<const core::Term> terms, byte* out, i32 bytes, Type type) {
-  HWY_DYNAMIC_DISPATCH(sum_for_target)(terms, out, bytes, type);
+void sum(std::span<const core::Term> terms, byte* out, i32 bytes, Type type, float factor) {
+  HWY_DYNAMIC_DISPATCH(sum_for_target)(terms, out, bytes, type, factor);
 }
 
 }  // namespace ferry::cpu

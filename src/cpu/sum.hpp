@@ -7,8 +7,8 @@
 
 namespace ferry::cpu {
 
-// Starts from +0, adds each term by an FP32 fused multiply-add, and rounds to nearest even. Every NaN comes
-// out as the positive one with all bits set.
-void sum(std::span<const core::Term> terms, byte* out, i32 bytes, Type type);
+// Starts from +0, adds each term by an FP32 fused multiply-add, multiplies by `factor`, and rounds to nearest
+// even. Every NaN comes out as the positive one with all bits set.
+void sum(std::span<const core::Term> terms, byte* out, i32 bytes, Type type, float factor = 1);
 
 }  // namespace ferry::cpu

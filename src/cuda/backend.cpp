@@ -17,39 +17,24 @@ namespace {
 
 using backend::Region;
 
-// Whether bulk copies can take these rows. Rings, outputs and rows on offer are aligned if the row size is.
-template <class... Arrays>
-bool aligned(const core::Call& call, const Arrays&... arrays) {
-  const i64 bits = (call.header.shape.row_bytes | ... |
-                    (reinterpret_cast<std::intptr_t>(arrays.data) | arrays.row_stride));
-  return bits % core::kRowAlignment == 0;
-}
-
+// Rings, outputs and rows on offer are aligned if the size of a row is.
 Kernel kernel_for(const core::DispatchCall& call, bool bulk) {
-  return dispatch_kernel(bulk && aligned(call, call.rows));
+  const core::Shape& shape = call.header.shape;
+  return dispatch_kernel(bulk && aligned(shape.row_bytes | shape.source_bytes(), call.rows));
 }
 Kernel kernel_for(const core::CombineCall& call, bool bulk) {
-  return combine_kernel(bulk && aligned(call, call.rows, call.out, call.biases[0], call.biases[1]));
+  return combine_kernel(
+      bulk && aligned(call.header.shape.row_bytes, call.rows, call.out, call.biases[0], call.biases[1]));
 }
 Kernel kernel_for(const core::BareCall& /*call*/, bool /*bulk*/) { return bare_kernel(); }
-
-// A capture on a stream that the caller did not name shows only when the driver turns down an allocation.
-bool in_capture(cudaStream_t stream) {
-  cudaStreamCaptureStatus status{};
-  if (cudaStreamIsCapturing(stream, &status) == cudaErrorStreamCaptureImplicit ||
-      status != cudaStreamCaptureStatusNone) {
-    return true;
-  }
-  return cudaFree(nullptr) == cudaErrorStreamCaptureUnsupported;
+Kernel kernel_for(const core::CountCall& /*call*/, bool /*bulk*/) { return count_kernel(); }
+Kernel kernel_for(const core::ScatterCall& call, bool bulk) {
+  return scatter_kernel(bulk && aligned(call.row_bytes, call.rows, call.out));
 }
-
-void refuse_capture(cudaStream_t stream, int ordinal) {
-  const OnDevice guard(ordinal, OnDevice::Capture::strict);
-  if (!in_capture(stream)) return;
-  cudaGetLastError();
-  throw InvalidArgument(
-      "a group cannot be built during CUDA graph capture; build it first, and then capture its calls");
+Kernel kernel_for(const core::SlabCall& call, bool bulk) {
+  return slab_kernel(bulk && aligned(call.row_bytes, call.rows, call.out));
 }
+Kernel kernel_for(const core::GatherCall& /*call*/, bool /*bulk*/) { return gather_kernel(); }
 
 int checked_ordinal(int ordinal) {
   int count = 0;
@@ -62,8 +47,8 @@ int checked_ordinal(int ordinal) {
 
 class CudaBackend final : public backend::Backend {
  public:
-  explicit CudaBackend(const GroupOptions& options) : ordinal_(checked_ordinal(options.cuda_device)), check_pointers_(options.check_pointers) {
-    refuse_capture(static_cast<cudaStream_t>(options.stream), ordinal_);
+  explicit CudaBackend(const GroupOptions& options)
+      : ordinal_(checked_ordinal(options.cuda_device)), check_pointers_(options.check_pointers) {
     const OnDevice guard(ordinal_);
     check(cudaGetDeviceProperties(&properties_, ordinal_), "query the GPU");
     if (properties_.major < 8) throw SystemError(fmt::format("{} is older than sm_80", properties_.name));
@@ -141,6 +126,17 @@ class CudaBackend final : public backend::Backend {
     return Place::of(static_cast<cudaStream_t>(stream)).capture != 0;
   }
 
+  // A capture on a stream that the caller did not name shows only when the driver turns down an allocation.
+  [[nodiscard]] bool in_capture(Stream stream) const override {
+    const OnDevice guard(ordinal_, OnDevice::Capture::strict);
+    cudaStreamCaptureStatus status{};
+    const bool found =
+        cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status) == cudaErrorStreamCaptureImplicit ||
+        status != cudaStreamCaptureStatusNone || cudaFree(nullptr) == cudaErrorStreamCaptureUnsupported;
+    if (found) cudaGetLastError();
+    return found;
+  }
+
   void launch(backend::AnyCall call, backend::Target target) override {
     std::visit([&](const auto* which) { launch_kernel(*which, target); }, call);
   }
@@ -150,9 +146,13 @@ class CudaBackend final : public backend::Backend {
     lanes_[lane].follow(static_cast<cudaStream_t>(stream), static_cast<cudaStream_t>(other));
   }
 
-  void count(const core::CountCall& call, Stream stream) override {
+  void launch_local(backend::LocalCall call, Stream stream) override {
     const OnDevice guard(ordinal_);
-    enqueue(count_kernel(), call, {.shared_bytes = core::table_bytes(call)}, {stream, 1});
+    const auto launch = [&](const auto* which) {
+      const Grid grid = grid_of(*which, {properties_.multiProcessorCount, 0, shared_bytes_});
+      enqueue(kernel_for(*which, bulk_), *which, grid.geometry, {stream, grid.blocks});
+    };
+    std::visit(launch, call);
   }
 
   // Asking the driver takes its lock, which would hold up the launches of other threads.
@@ -181,8 +181,10 @@ class CudaBackend final : public backend::Backend {
   // Loaded lazily, a kernel would wait for the running ones, which may be waiting for it.
   void load_kernels() {
     shared_bytes_ = static_cast<i32>(properties_.sharedMemPerBlockOptin) - kStaticSharedBytes;
-    for (const Kernel kernel : {dispatch_kernel(true), dispatch_kernel(false), combine_kernel(true),
-                                combine_kernel(false), bare_kernel(), count_kernel()}) {
+    for (const Kernel kernel :
+         {dispatch_kernel(true), dispatch_kernel(false), combine_kernel(true), combine_kernel(false),
+          bare_kernel(), count_kernel(), scatter_kernel(true), scatter_kernel(false), slab_kernel(true),
+          slab_kernel(false), gather_kernel()}) {
       check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes_),
             "load Ferry's kernels");
     }

@@ -30,6 +30,7 @@ class Agent {
   __device__ static i32 lane() { return lane_id(); }
   __device__ static void sync() { __syncwarp(); }
   __device__ static u32 vote(bool yes) { return __ballot_sync(kAllLanes, yes); }
+  __device__ static u32 alike(i32 key) { return __match_any_sync(kAllLanes, key); }
   [[nodiscard]] __device__ const core::Desk& desk() const { return desk_; }
   __device__ Mover<kBulk>& mover() { return mover_; }
 
@@ -72,6 +73,8 @@ class Crew {
     }
   }
 
+  __device__ static void count(i32& word) { atomicAdd_block(&word, 1); }
+
   __device__ static void fill(byte* bytes, byte value, i64 count) {
     const u32 word = static_cast<u32>(value) * 0x0101'0101U;
     const i64 vectors = misalignment(bytes) == 0 ? count / 16 : 0;
@@ -105,6 +108,17 @@ class Crew {
                                    senders.warps > 1 ? 1 + senders.count : 1);
     }
     sync();
+  }
+
+  [[nodiscard]] __device__ i32 piece_bytes(i32 /*row_bytes*/) const { return geometry_.piece_bytes; }
+
+  template <class Call, class Work>
+  __device__ __forceinline__ void each_agent(const Call& /*call*/, Work work) {
+    const Teams& teams = shift(core::Duty::send).senders;
+    const i32 warp = __shfl_sync(kAllLanes, thread() / kWarp, 0);
+    Agent<kBulk> agent(Team(workspace() + warp * teams.bytes, teams, 0), 0);
+    work(agent, core::Post{warp, kThreads / kWarp});
+    agent.mover().retire();
   }
 
  private:

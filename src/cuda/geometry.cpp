@@ -81,7 +81,7 @@ Geometry geometry_of(const core::DispatchCall& call, Resources resources) {
   const i32 room = geometry.shared_bytes - geometry.table_bytes;
   const core::Shape& shape = call.header.shape;
   const i32 received = call.format.piece_bytes();
-  const i32 sent = shape.quantizer == Quantizer::none ? received : received * size_of(shape.type);
+  const i32 sent = received * shape.source_bytes_a_byte();
   const auto copiers = [&](i32 bytes, i32 warps, i32 piece) {
     Teams teams = form_teams(call, resources.blocks, {bytes, warps, warps, piece, piece});
     teams.warps = 1;

@@ -14,5 +14,8 @@ Kernel dispatch_kernel(bool bulk);
 Kernel combine_kernel(bool bulk);
 Kernel bare_kernel();
 Kernel count_kernel();
+Kernel scatter_kernel(bool bulk);
+Kernel slab_kernel(bool bulk);
+Kernel gather_kernel();
 
 }  // namespace ferry::gpu

@@ -39,6 +39,11 @@ class Accumulator {
     }
   }
 
+  __device__ __forceinline__ void scale(float factor) {
+#pragma unroll
+    for (float2& sum : sums_) sum = {__fmul_rn(sum.x, factor), __fmul_rn(sum.y, factor)};
+  }
+
   [[nodiscard]] __device__ __forceinline__ uint4 rounded() const {
     return {narrow(sums_[0]), narrow(sums_[1]), narrow(sums_[2]), narrow(sums_[3])};
   }
@@ -74,9 +79,7 @@ __device__ __forceinline__ void sum_as(const Summands& rows, byte* buffer, const
 // Whatever lies past a row's end, up to the stride, is summed too and never stored.
 __device__ __forceinline__ void sum_share(Summands rows, byte* buffer, const core::Term* terms, i32 thread,
                                           i32 threads) {
-  if (rows.type == Type::bfloat16) return sum_as<Type::bfloat16>(rows, buffer, terms, thread, threads);
-  if (rows.type == Type::float16) return sum_as<Type::float16>(rows, buffer, terms, thread, threads);
-  sum_as<Type::float32>(rows, buffer, terms, thread, threads);
+  core::with_float(rows.type, [&]<Type kType>() { sum_as<kType>(rows, buffer, terms, thread, threads); });
 }
 
 }  // namespace ferry::gpu

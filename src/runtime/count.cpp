@@ -26,7 +26,7 @@ void count(Engine& engine, const Routing& routing, const PickCounts& counts, Str
       .mask = output(backend, counts.mask, {"mask", {Type::byte}, picks.rows, ranks, false, true})};
   if (counts.mask && picks.rows > 1 && call.mask.row_stride != ranks)
     throw Objection("passed a mask with gaps");
-  backend.count(call, stream);
+  backend.launch_local(&call, stream);
 } catch (const Objection& objection) {
   throw InvalidArgument(fmt::format("ferry: rank {0}: count: rank {0} {1}", engine.rank(), objection.what()),
                         engine.rank());

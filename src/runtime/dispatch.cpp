@@ -3,6 +3,7 @@
 
 #include "runtime/calls.hpp"
 #include "runtime/routes.hpp"
+#include "runtime/scales.hpp"
 
 namespace ferry::runtime {
 namespace {
@@ -170,7 +171,8 @@ class Dispatcher {
       shape.scale_size = static_cast<u8>(size_of(tokens_.scales->type));
       shape.scales = row_bytes("scales", *tokens_.scales) / shape.scale_size;
     }
-    if (tokens_.quantizer != Quantizer::none) take_quantizer();
+    shape.quantization = quantization_of(tokens_);
+    if (shape.quantization) take_quantizer();
     call_.weights = input(backend_, tokens_.weights, {"weights", {Type::float32}, tokens, route_.picks});
     shape.weights = tokens_.weights.has_value();
     if (outputs_.expert_load) {
@@ -194,13 +196,11 @@ class Dispatcher {
 
   void take_quantizer() {
     core::Shape& shape = call_.header.shape;
-    check_range("quantizer", static_cast<i64>(tokens_.quantizer), 0, static_cast<i64>(Quantizer::fp8_ue8m0));
-    if (tokens_.scales) throw Objection("passed scales, and a quantizer that makes its own");
     input(backend_, tokens_.rows, {"rows to quantize", {Type::bfloat16, Type::float16, Type::float32}});
-    shape.quantizer = tokens_.quantizer;
-    shape.row_bytes = shape.columns;
-    shape.scale_size = sizeof(float);
-    shape.scales = ceil_div(shape.columns, core::elements_a_scale_word(shape.quantizer));
+    call_.global_scale = input(backend_, tokens_.global_scale, {"global_scale", {Type::float32}, 1, 1});
+    shape.row_bytes = static_cast<i32>(tokens_.received_columns());
+    shape.scale_size = sizeof(u32);
+    shape.scales = static_cast<i32>(tokens_.received_scale_columns());
   }
 
   // Its size does not depend on what the peers send.
@@ -252,8 +252,8 @@ class Dispatcher {
     const i64 rows = route_.rows;
     const bool compact = route_.layout == Layout::compact;
     const core::Shape& shape = call_.header.shape;
-    const bool casts = shape.quantizer != Quantizer::none;
-    received_.rows = make(Part::rows, casts ? Type::byte : shape.type, rows, shape.columns);
+    const auto casts = static_cast<bool>(shape.quantization);
+    received_.rows = make(Part::rows, casts ? Type::byte : shape.type, rows, tokens_.received_columns());
     if (outputs_.experts && route_.layout != Layout::slabs) {
       received_.experts =
           make(Part::experts, compact ? route_.id_type : Type::int32, rows, compact ? route_.picks : 1);
@@ -262,7 +262,7 @@ class Dispatcher {
       received_.weights = make(Part::weights, Type::float32, rows, compact ? route_.picks : 1);
     if (tokens_.scales) make_scales(tokens_.scales->type, shape.scales);
     if (casts)
-      make_scales(shape.quantizer == Quantizer::fp8_ue8m0 ? Type::int32 : Type::float32, shape.scales);
+      make_scales(shape.quantization.scales_a_word() > 1 ? Type::int32 : Type::float32, shape.scales);
 
     call_.out_row_count = static_cast<i32>(rows);
     call_.out_rows = strided(received_.rows);
@@ -274,20 +274,10 @@ class Dispatcher {
   }
 
   void make_scales(Type type, i64 columns) {
-    Array& scales = received_.scales;
-    if (outputs_.scale_order == ScaleOrder::row_major) {
-      scales = make(Part::scales, type, route_.rows, columns);
-      call_.out_scales = {strided(scales)};
-      return;
-    }
-    const bool slabs = route_.layout == Layout::slabs;
-    scales = slabs ? make(Part::scales, type, route_.local_experts * columns, route_.slab_rows)
-                   : make(Part::scales, type, columns, round_up<i64>(route_.rows, 4));
-    if (!slabs) scales.columns = route_.rows;
-    const core::Output stored = strided(scales);
-    call_.out_scales = {.scales = {stored.data, stored.column_stride, stored.row_stride},
-                        .slab_rows = static_cast<i32>(route_.slab_rows),
-                        .slab_stride = columns * stored.row_stride};
+    const ScaleLayout layout(route_, outputs_.scale_order, type, columns);
+    received_.scales = make(Part::scales, type, layout.array().rows, layout.array().row_stride);
+    received_.scales.columns = layout.array().columns;
+    call_.out_scales = layout.at(received_.scales.data);
   }
 
   [[nodiscard]] Array make(Part part, Type type, i64 rows, i64 columns) const {

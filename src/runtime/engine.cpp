@@ -1,7 +1,6 @@
 #include "runtime/engine.hpp"
 
 #include <algorithm>
-#include <cstdio>
 
 #include "runtime/messages.hpp"
 
@@ -24,11 +23,16 @@ void check_membership(const Membership& membership) {
 Engine::Engine(Membership membership, GroupOptions options, const MakeBackend& make_backend)
     : membership_(std::move(membership)), options_(std::move(options)) {
   check_membership(membership_);
-  if (!options_.log) options_.log = [](std::string_view line) { fmt::print(stderr, "{}\n", line); };
+  if (!options_.log) options_.log = log_to_standard_error;
 
   const Roster roster(rank(), gather(membership_, [&] {
                         check_options(options_);
                         backend_ = make_backend(options_);
+                        if (backend_->in_capture(options_.stream)) {
+                          throw InvalidArgument(
+                              "a group cannot be built during CUDA graph capture; build it first, and then "
+                              "capture its calls");
+                        }
                         return Roster::card_of(options_, *backend_);
                       }));
   sharing_ = roster.sharing();
@@ -53,12 +57,7 @@ Engine::Engine(Membership membership, GroupOptions options, const MakeBackend& m
       {ask, [this](bool hurry) { set_deadline(hurry ? std::chrono::milliseconds(0) : options_.timeout); }});
 }
 
-Engine::~Engine() {
-  try {
-    backend_->wait_for_device();
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a device that has failed runs nothing more
-  }
-}
+Engine::~Engine() { backend_->drain(); }
 
 void Engine::connect(const Roster& roster) {
   const std::vector<Link> links = roster.links(*backend_);

@@ -29,8 +29,8 @@ void Pending::receive(std::optional<Stream> stream) {
 }
 
 Group::Group(Membership membership, GroupOptions options) {
-  const auto make = options.device == Device::cuda ? backend::make_cuda_backend : backend::make_cpu_backend;
-  engine_ = std::make_shared<runtime::Engine>(std::move(membership), std::move(options), make);
+  engine_ =
+      std::make_shared<runtime::Engine>(std::move(membership), std::move(options), backend::make_backend);
 }
 
 Group& Group::operator=(Group&& other) noexcept = default;

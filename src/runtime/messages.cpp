@@ -27,8 +27,12 @@ std::vector<std::string> traits_of(const Shape& shape) {
   return {
       fmt::format("is in {}", name_of(shape.operation)),
       fmt::format("passed rows of {} x {}", shape.columns, name_of(shape.type)),
-      fmt::format("asked for {}", pick_name(shape.quantizer, "no quantizer", "FP8",
-                                            "FP8 with power-of-two scales", "FP8 with UE8M0 scales")),
+      fmt::format("asked for {}",
+                  pick_name(shape.quantization.kind, "no quantizer", "FP8", "FP8 with power-of-two scales",
+                            "FP8 with UE8M0 scales", "NVFP4")),
+      shape.quantization.group == 0
+          ? "asked for a scale a token"
+          : fmt::format("asked for a scale for each {} elements", shape.quantization.group),
       fmt::format("passed {} scales of {} bytes a row", shape.scales, shape.scale_size),
       fmt::format("passed {}{}", shape.weights ? "" : "no ", combine ? "pick_values" : "weights"),
       shape.each_row ? "sends every row back (round_once, or weights at the source)"
@@ -112,6 +116,9 @@ std::string_view name_of(Link link) {
 std::string_view name_of(core::Operation operation) {
   return pick_name(operation, "dispatch", "redispatch", "combine", "barrier", "call");
 }
+
+// In one write, so that the lines of ranks that share a stream do not mix.
+void log_to_standard_error(std::string_view line) { fmt::print(stderr, "{}\n", line); }
 
 std::string describe(const Report& report, i32 rank, i32 lane) {
   return fmt::format("ferry: rank {}: {} {}{} {}: rank {} {}", rank, name_of(report.operation),

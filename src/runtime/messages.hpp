@@ -14,6 +14,8 @@ std::string_view name_of(Layout layout);
 std::string_view name_of(Link link);
 std::string_view name_of(core::Operation operation);
 
+void log_to_standard_error(std::string_view line);
+
 // The whole line, as `rank` logs and throws it.
 std::string describe(const core::Report& report, i32 rank, i32 lane);
 

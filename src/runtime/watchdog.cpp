@@ -7,20 +7,10 @@
 namespace ferry::runtime {
 
 Watchdog::Watchdog(i32 rank, std::span<core::Mailbox> mailboxes, const GroupOptions& options)
-    : rank_(rank), mailboxes_(mailboxes), options_(options), thread_([this] {
-        std::unique_lock lock(mutex_);
-        while (!stop_.wait_for(lock, std::chrono::milliseconds(20), [this] { return stopping_; })) collect();
+    : rank_(rank), mailboxes_(mailboxes), options_(options), ticker_(std::chrono::milliseconds(20), [this] {
+        const std::lock_guard lock(mutex_);
         collect();
       }) {}
-
-Watchdog::~Watchdog() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
-  stop_.notify_one();
-  thread_.join();
-}
 
 void Watchdog::throw_if_halted() {
   if (halted()) throw_next();

@@ -1,15 +1,14 @@
 // Turns what the lanes post in their mailboxes into log lines, calls of the failure handler, and exceptions.
 #pragma once
 
-#include <condition_variable>
 #include <deque>
 #include <exception>
 #include <mutex>
 #include <span>
-#include <thread>
 
 #include "core/mailbox.hpp"
 #include "ferry/group.hpp"
+#include "os/ticker.hpp"
 
 namespace ferry::runtime {
 
@@ -17,9 +16,6 @@ class Watchdog {
  public:
   // Its thread looks at the mailboxes, so that a program that only replays graphs hears of failures too.
   Watchdog(i32 rank, std::span<core::Mailbox> mailboxes, const GroupOptions& options);
-  Watchdog(const Watchdog&) = delete;
-  Watchdog& operator=(const Watchdog&) = delete;
-  ~Watchdog();
 
   // Throws the timeout if there has been one.
   void throw_if_halted();
@@ -44,9 +40,7 @@ class Watchdog {
   std::mutex mutex_;
   std::deque<std::exception_ptr> refusals_;
   std::exception_ptr timeout_;
-  std::condition_variable stop_;
-  bool stopping_ = false;
-  std::thread thread_;
+  os::Ticker ticker_;
 };
 
 }  // namespace ferry::runtime

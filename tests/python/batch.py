@@ -20,14 +20,43 @@ def aligned(count, alignment):
     return -(-count // alignment) * alignment
 
 
-def quantized(x, power_of_two=False):
-    groups = x.cpu().float().unflatten(-1, (-1, 128))
-    largest = groups.abs().nan_to_num(nan=0).amax(-1, keepdim=True).clamp_min(1e-4)
+def in_groups(x, group, a_word):
+    """Padded with zeros to whole words of scales."""
+    x = x.cpu().float()
+    return torch.nn.functional.pad(x, (0, -x.shape[-1] % (group * a_word))).unflatten(-1, (-1, group))
+
+
+def largest_of(groups):
+    return groups.abs().nan_to_num(nan=0).amax(-1, keepdim=True)
+
+
+def quantized(x, power_of_two=False, group=128, packed=False):
+    by_token = group == "token"
+    groups = in_groups(x, x.shape[-1], 1) if by_token else in_groups(x, group, 4 if packed else 1)
+    largest = largest_of(groups).clamp_min(1e-4)
     scales, factors = largest * torch.tensor(1 / 448), torch.tensor(448.0) / largest
     if power_of_two:
         scales = scales.double().log2().ceil().exp2().float()
         factors = 1 / scales
-    return (groups * factors).clamp(-448, 448).flatten(-2).to(torch.float8_e4m3fn), scales.squeeze(-1)
+    values = (groups * factors).clamp(-448, 448).flatten(-2)[..., : x.shape[-1]]
+    scales = scales.squeeze(-1)
+    if packed:
+        scales = scales.view(torch.int32) >> 23
+        scales = scales if by_token else scales.to(torch.uint8).view(torch.int32)
+    return torch.where(values.isnan(), torch.nan, values).to(torch.float8_e4m3fn), scales
+
+
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+def as_nvfp4(x, global_scale=1.0):
+    groups, global_scale = in_groups(x, 16, 4), torch.tensor(global_scale)
+    scales = (largest_of(groups) * torch.tensor(1 / 6) * global_scale).clamp_max(448).to(torch.float8_e4m3fn)
+    values = (groups * torch.where(scales.float() == 0, 0, global_scale / scales.float())).flatten(-2)
+    errors = (values.abs().clamp_max(6).double()[..., None] - E2M1).abs() + 1e-12 * (torch.arange(8) % 2)
+    codes = torch.where(values.isnan(), 7, errors.argmin(-1) + 8 * values.signbit())
+    rows = (codes[..., ::2] | codes[..., 1::2] << 4).to(torch.uint8)
+    return rows[..., : (x.shape[-1] + 1) // 2], scales.squeeze(-1).view(torch.int32)
 
 
 class Batch:

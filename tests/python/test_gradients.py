@@ -148,17 +148,21 @@ def test_redispatch_and_second_derivatives(rank):
 def test_fake_kernels_agree_with_the_real_ones(rank):
     batch = Batch([5, 6], experts=7, hidden=640)
     with ferry.Group() as group:
-        for layout, max_tokens, max_rows, quantize, column_major in (
-            ("compact", 6, 0, "fp8", True),
-            ("compact", 0, 0, None, False),
-            ("expanded", 7, 0, "fp8_ue8m0", True),
-            ("expanded", 6, 64, "fp8", False),
-            ("slabs", 7, 0, "fp8", True),
-            ("slabs", 0, 16, None, False),
+        for layout, max_tokens, max_rows, scaling in (
+            ("compact", 6, 0, ("fp8", None, "column_major")),
+            ("compact", 0, 0, (None, None, "row_major")),
+            ("compact", 6, 0, ("nvfp4", None, "tiled")),
+            ("expanded", 7, 0, ("fp8_ue8m0", None, "column_major")),
+            ("expanded", 6, 64, ("fp8", "token", "row_major")),
+            ("slabs", 7, 0, ("fp8", 32, "column_major")),
+            ("slabs", 7, 15, ("fp8_ue8m0", 32, "column_major")),
+            ("slabs", 7, 0, ("fp8_ue8m0", 32, "tiled")),
+            ("slabs", 0, 16, (None, None, "row_major")),
         ):
             shape = group._shape_of(batch.ids, 7, layout, 4, max_tokens, None, 0)
-            arguments = (batch.x, batch.ids, batch.weights, None, group._number, list(shape), max_rows, quantize)
-            torch.library.opcheck(ferry._ops.dispatch, (*arguments, column_major, False), test_utils="test_faketensor")
+            arguments = (batch.x, batch.ids, batch.weights, None, None, group._number, list(shape), max_rows)
+            numbers = list(ferry._scales.Scaling.of(group._engine, *scaling))
+            torch.library.opcheck(ferry._ops.dispatch, (*arguments, numbers, False), test_utils="test_faketensor")
 
             got = group.dispatch(batch.x, batch.ids, batch.weights, num_experts=7, layout=layout, max_tokens=max_tokens)
             route = (got.route._table, got.route._origins, group._number, list(got.route._shape), got.route._sizes)

@@ -1,4 +1,4 @@
-"""`ferry.Group`: layouts, quantizers, streams, graphs and memory."""
+"""`ferry.Group`: layouts, streams, graphs and memory."""
 
 import gc
 import itertools
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import ferry
-from batch import Batch, aligned, quantized, same
+from batch import Batch, aligned, same
 from ranks import DEVICE, ON_GPU, gpu_only, graphed, ranks
 
 
@@ -73,35 +73,13 @@ def test_scales_travel_in_either_order(rank):
     batch = Batch([9, 6])
     scales = [x[:, :3].float() for x in batch.all_x]
     with ferry.Group() as group:
-        for column_major in (False, True):
+        for order in ("row_major", "column_major"):
             mine = scales[rank].to(DEVICE).T.contiguous().T
-            got = dispatch(group, batch, scales=mine, column_major_scales=column_major)
-            assert got.scales.stride() == ((1, aligned(len(got.rows), 4)) if column_major else (3, 1))
+            got = dispatch(group, batch, scales=mine, scale_order=order)
+            assert got.scales.stride() == ((1, aligned(len(got.rows), 4)) if order == "column_major" else (3, 1))
             batch.check_grouped(got.scales, got.route.expert_ends, None, scales)
 
 
-@pytest.mark.parametrize("quantize", ["fp8", "fp8_power_of_two", "fp8_ue8m0"])
-@ranks(2)
-def test_rows_that_break_quantizers(rank, quantize):
-    """S7"""
-    batch = Batch([8, 8], experts=4, picks=2, hidden=512, ids=[0, 3])
-    noise = torch.Generator().manual_seed(1)
-    for x, ids in zip(batch.all_x, batch.all_ids, strict=True):
-        x.copy_(torch.randn(x.shape, generator=noise))
-        x[0], x[1], x[2, ::7], x[3, ::9], x[4], ids[4] = 0, 1e-30, 3e38, torch.inf, torch.nan, -1
-    batch.x, batch.ids = batch.all_x[rank].to(DEVICE), batch.all_ids[rank].to(DEVICE)
-    rows, scales = zip(*(quantized(x, quantize != "fp8") for x in batch.all_x), strict=True)
-    assert all(scale.isfinite().all() and (scale > 0).all() for scale in scales)
-    if quantize == "fp8_ue8m0":
-        scales = [(scale.view(torch.int32) >> 23).to(torch.uint8).view(torch.int32) for scale in scales]
-
-    with ferry.Group() as group:
-        got = dispatch(group, batch, quantize=quantize)
-        batch.check_grouped(got.rows, got.route.expert_ends, None, rows)
-        batch.check_grouped(got.scales, got.route.expert_ends, None, scales)
-        out = group.combine(group.redispatch(batch.x, got.route), got.route)
-        same(out[4], torch.zeros(512).bfloat16())
-        same(out[5:], 2 * batch.x[5:])
 
 
 @ranks(2)

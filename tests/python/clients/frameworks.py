@@ -12,6 +12,8 @@ from unittest import mock
 
 FRAMEWORKS = ("sglang", "vllm", "megatron", "torchtitan", "torch_remat")
 REAL = (
+    "sglang.kernels.ops.moe.ep_moe_kernels",
+    "sglang.srt.layers.moe.moe_runner.deep_gemm",
     "sglang.srt.layers.moe.token_dispatcher.base",
     "sglang.srt.layers.moe.token_dispatcher.deepep",
     "sglang.srt.layers.moe.token_dispatcher.deepep_v2",

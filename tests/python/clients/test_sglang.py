@@ -1,6 +1,8 @@
 """SGLang's dispatchers."""
 
 import enum
+import importlib
+import os
 from types import SimpleNamespace
 from unittest import mock
 
@@ -8,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import ferry
 from batch import Batch, same
 from frameworks import load
 from ranks import graphed, ranks
@@ -38,13 +41,13 @@ def restored(got):
     return (rows.float().unflatten(-1, (-1, 128)) * scales[..., None]).flatten(-2).round().bfloat16()
 
 
-def sglang(name, state, fp8):
+def sglang(name, state, fp8, expand_prefill=False, **more):
     dtypes, settings = mock.MagicMock(), mock.MagicMock()
     for setting, value in {
         "DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK": 8,
         "DEEPEP_V2_NUM_MAX_DISPATCH_TOKENS_PER_RANK": 64,
         "DEEPEP_V2_NUM_SMS": 0,
-        "DEEPEP_V2_ENABLE_PREFILL_EXPAND": False,
+        "DEEPEP_V2_ENABLE_PREFILL_EXPAND": expand_prefill,
         "IN_DEEPGEMM_PRECOMPILE_STAGE": False,
     }.items():
         getattr(settings, f"SGLANG_{setting}").get.return_value = value
@@ -65,6 +68,7 @@ def sglang(name, state, fp8):
         DeepEPMode=Mode,
         DispatcherOutputDtype=dtypes,
         **dict.fromkeys(absent, lambda: False),
+        **more,
     )
     module.logger = mock.MagicMock()
     return module
@@ -127,3 +131,43 @@ def test_v2(rank):
         return dispatcher.combine(module.DeepEPv2CombineInput(rows, None))
 
     serve(state, step, step)
+
+
+def grouped_experts(given):
+    """Each row comes back as it went, if it carries an expert's label."""
+    rows = restored(given)
+    return rows if given.use_masked_gemm else torch.where(given.m_indices[:, None] >= 0, rows, torch.nan)
+
+
+@pytest.mark.parametrize(("fp8", "expand_prefill"), [(True, False), (False, False), (True, True)])
+@ranks(2)
+def test_v2_through_the_permutes(rank, fp8, expand_prefill):
+    os.environ["FERRY_SGLANG_PERMUTE"] = "1"
+    importlib.reload(importlib.import_module("deep_ep"))
+    state = SimpleNamespace()
+    module = sglang(
+        "deepep_v2",
+        state,
+        fp8,
+        expand_prefill,
+        **dict.fromkeys(("RunnerInput", "RunnerOutput", "MoeQuantInfo", "MoeRunnerCore"), object),
+        **dict.fromkeys(("register_pre_permute", "register_post_permute"), lambda *formats: lambda function: function),
+        dispose_tensor=lambda tensor: tensor.set_(tensor.new_empty(0)),
+    )
+    runner = load("sglang.srt.layers.moe.moe_runner.deep_gemm")
+    kernels = load("sglang.kernels.ops.moe.ep_moe_kernels")
+    ours = {name for name in ferry.sglang.REPLACES if getattr(kernels, name, None) is getattr(ferry.sglang, name)}
+    assert ours == set(ferry.sglang.REPLACES) - {"ep_expand_init_m_indices_from_psum"}
+    dispatcher = module.DeepEPv2Dispatcher(dist.group.WORLD, 3, 12, 6, 256, torch.bfloat16, use_fp8_dispatch=fp8)
+    config = SimpleNamespace(activation="silu", no_combine=False)
+
+    def step(batch):
+        running = {}
+        given = runner.pre_permute_deepep_v2_to_deep_gemm(dispatcher.dispatch(batch.x, picks_of(batch)), None, config, running)
+        assert given.use_masked_gemm != state.prefill
+        assert ("output_index" in running) == (state.prefill and not expand_prefill)
+        results = runner.DeepGemmRunnerOutput(grouped_experts(given))
+        return dispatcher.combine(runner.post_permute_deep_gemm_to_deepep_v2(results, None, config, running))
+
+    serve(state, step, step)
+    ferry.sglang.check()

@@ -13,6 +13,7 @@ from deep_ep.utils.event import EventHandle, EventOverlap
 from ferry import _core
 from ferry._engine import STREAMING_BYTES, kind_of
 from ferry._route import experts_of, round_up
+from ferry._scales import ORDERS
 
 Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 Bias = torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None
@@ -162,7 +163,7 @@ class _Buffer:
             route, expand, num_sms = handle._current_route(), handle.do_expand, num_sms or handle.num_sms
             sync = bool(handle.num_recv_tokens_per_expert_list)
         outputs = _core.Outputs(
-            transport.row_makers[sync], False, bool(zero_padding), bool(column_major), not expand, load, None, True
+            transport.row_makers[sync], False, bool(zero_padding), ORDERS[bool(column_major)], not expand, load, None, True
         )
 
         with transport.call((tokens, handle and route), asynchronous, *events) as call:

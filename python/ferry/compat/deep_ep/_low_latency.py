@@ -16,6 +16,7 @@ Hook = Callable[[], None]
 
 LANES = 3
 _QUANTIZER, _SLABS = _core.Quantizer, _core.Layout.slabs
+_BY_COLUMN = _core.ScaleOrder.column_major
 
 # What forks of DeepEP take in order to combine while a GEMM is still writing the rows.
 _OVERLAP_OPTIONS = frozenset(
@@ -44,6 +45,13 @@ def staging_for(tokens: int, picks: int, hidden: int, ranks: int) -> int:
 
 def _hook_of(pending: _core.Hook | None, stream: int) -> Hook | None:
     return None if pending is None else functools.partial(pending.receive, stream)
+
+
+def _as_nvfp4(got: _core.Dispatched) -> tuple[torch.Tensor, torch.Tensor]:
+    """As FlashInfer's masked GEMM takes them: [R * T, H / 2, L] and [32, 4, R * T / 128, 4, H / 64, L]."""
+    assert got.scales is not None
+    scales = got.scales.view(torch.float8_e4m3fn).unflatten(-1, (4, 4))
+    return got.rows.permute(1, 2, 0), scales.permute(3, 4, 1, 5, 2, 0)
 
 
 class LowLatency:
@@ -75,27 +83,37 @@ class LowLatency:
         use_ue8m0: bool = False,
         async_finish: bool = False,
         return_recv_hook: bool = False,
+        *,
+        use_nvfp4: bool = False,
+        x_global_scale: torch.Tensor | None = None,
     ) -> tuple[Any, Any, Any, EventOverlap, Hook | None]:
-        """Returns [L, R * T, H] rows (with their scales, for FP8), [L] counts, a handle, an event and a hook."""
+        """Returns [L, R * T, H] rows (with their scales, if quantized), [L] counts, a handle, an event and a hook.
+
+        `use_nvfp4` wins over `use_fp8`, and takes the first element of `x_global_scale`.
+        """
         transport = self._transport
         tokens, load, waits = (
             num_max_dispatch_tokens_per_rank,
             cumulative_local_expert_recv_stats,
             dispatch_wait_recv_cost_stats,
         )
-        quantizer = _QUANTIZER.none
-        if use_fp8:
+        quantizer, order, global_scale = _QUANTIZER.none, _BY_COLUMN, None
+        if use_nvfp4:
+            quantizer, order, global_scale = _QUANTIZER.nvfp4, _core.ScaleOrder.tiled, x_global_scale
+            if isinstance(global_scale, torch.Tensor):
+                global_scale = global_scale.as_strided((min(global_scale.numel(), 1),), (1,))
+        elif use_fp8:
             quantizer = (
                 _QUANTIZER.fp8_ue8m0 if use_ue8m0 else _QUANTIZER.fp8_power_of_two if round_scale else _QUANTIZER.fp8
             )
         if not tokens:
             tokens = -1  # refused by name; to the engine, 0 would mean no bound
         split = bool(return_recv_hook)
-        sent = _core.Tokens(x, None, None, quantizer)
+        sent = _core.Tokens(x, None, None, quantizer, 0, global_scale)
         routing = _core.Routing(topk_idx, num_experts, _SLABS, 1, tokens)
-        outputs = _core.Outputs(None if split else transport.row_makers[False], False, False, True, False, load, None, True)
+        outputs = _core.Outputs(None if split else transport.row_makers[False], False, False, order, False, load, None, True)
 
-        with transport.call((x, topk_idx, load, waits), async_finish and not split) as call:
+        with transport.call((x, topk_idx, load, waits, global_scale), async_finish and not split) as call:
             got = transport.core.dispatch(sent, routing, call.launch(self._sms(split), split, waits), outputs)
             call.made = (got,)
         hook = _hook_of(got.hook, call.stream)
@@ -103,7 +121,7 @@ class LowLatency:
         if route is None:  # refused, which the hook raises
             return None, None, None, call.event, hook
         counts = _route.expert_counts(route.table, route.ranks, route.local_experts)
-        return rows_of(got), counts, LowLatencyHandle(route, x.shape[1]), call.event, hook
+        return _as_nvfp4(got) if use_nvfp4 else rows_of(got), counts, LowLatencyHandle(route, x.shape[1]), call.event, hook
 
     def low_latency_combine(
         self,

@@ -36,6 +36,7 @@ _NAMES = {
     "alignment": "expert_alignment",
     "max_tokens": "num_max_tokens_per_rank",
     "sms": "num_sms",
+    "global_scale": "x_global_scale",
     "expert_load": "cumulative_local_expert_recv_stats",
     "waits": "wait_recv_cost_stats",
     "the route's origins": "handle.recv_src_metadata",
