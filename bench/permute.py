@@ -5,6 +5,8 @@
 It adds SGLang's Triton kernels if SGLang is installed, or from the `ep_moe_kernels.py` that `--sglang` names.
 """
 
+import __future__
+
 import argparse
 import ast
 import importlib.util
@@ -34,7 +36,7 @@ def load_sglang(path: Path) -> Any:
     ]
     names = {"__name__": "sglang_kernels", "torch": torch, "triton": triton, "tl": triton.language}
     names |= {"ceil_div": triton.cdiv, "_is_musa": False, "_is_sail": False}
-    exec(compile(tree, path, "exec"), names)
+    exec(compile(tree, path, "exec", __future__.annotations.compiler_flag), names)
     return SimpleNamespace(**names)
 
 

@@ -1,6 +1,6 @@
 """Generates text with a Mixture-of-Experts model whose experts are spread over the ranks. Each rank has a prompt.
 
-    torchrun --nproc-per-node 2 examples/generate.py ibm-granite/granite-3.1-1b-a400m-instruct
+torchrun --nproc-per-node 2 examples/generate.py ibm-granite/granite-3.1-1b-a400m-instruct
 """
 
 import argparse

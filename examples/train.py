@@ -1,6 +1,6 @@
 """Trains a small Qwen3-MoE on the bytes of a file. Experts are spread over the ranks, and each rank has a batch.
 
-    torchrun --nproc-per-node 2 examples/train.py README.md
+torchrun --nproc-per-node 2 examples/train.py README.md
 """
 
 import argparse

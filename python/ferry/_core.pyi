@@ -47,7 +47,13 @@ class Launch:
 
 class Tokens:
     def __init__(
-        self, x: object, scales: object = None, weights: object = None, quantizer: Quantizer = ..., scale_group: object = 0, global_scale: object = None
+        self,
+        x: object,
+        scales: object = None,
+        weights: object = None,
+        quantizer: Quantizer = ...,
+        scale_group: object = 0,
+        global_scale: object = None,
     ) -> None: ...
 
 class Routing:
@@ -182,9 +188,47 @@ class Groups:
 
 class Permuter:
     def __init__(self, device: torch.device, names: Mapping[str, str], /) -> None: ...
-    def scatter(self, x: object, scales: object, picks: object, first_expert: object, groups: Groups, out: object, out_scales: object, places: object, labels: object, ends: object, stream: int, /) -> None: ...
-    def gather(self, rows: object, places: object, weights: object, out: object, picks: object, addends: object, factor: float, stream: int, /) -> None: ...
-    def to_slabs(self, x: object, scales: object, groups: Groups, slab_rows: int, out: object, out_scales: object, counts: object, stream: int, /) -> None: ...
-    def from_slabs(self, rows: object, groups: Groups, slab_rows: int, out: object, weights: object, stream: int, /) -> None: ...
+    def scatter(
+        self,
+        x: object,
+        scales: object,
+        picks: object,
+        first_expert: object,
+        groups: Groups,
+        out: object,
+        out_scales: object,
+        places: object,
+        labels: object,
+        ends: object,
+        stream: int,
+        /,
+    ) -> None: ...
+    def gather(
+        self,
+        rows: object,
+        places: object,
+        weights: object,
+        out: object,
+        picks: object,
+        addends: object,
+        factor: float,
+        stream: int,
+        /,
+    ) -> None: ...
+    def to_slabs(
+        self,
+        x: object,
+        scales: object,
+        groups: Groups,
+        slab_rows: int,
+        out: object,
+        out_scales: object,
+        counts: object,
+        stream: int,
+        /,
+    ) -> None: ...
+    def from_slabs(
+        self, rows: object, groups: Groups, slab_rows: int, out: object, weights: object, stream: int, /
+    ) -> None: ...
     def label(self, groups: Groups, labels: object, stream: int, /) -> None: ...
     def check(self) -> None: ...

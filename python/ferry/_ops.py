@@ -43,7 +43,9 @@ def dispatch(
 
     They come as one list, since Inductor finds sizes that depend on the data only in an ordered op's first result.
     """
-    got = _calls.dispatch(x, picks, weights, scales, global_scale, group, Shape(*shape), max_rows, Scaling(*scaling), zero)
+    got = _calls.dispatch(
+        x, picks, weights, scales, global_scale, group, Shape(*shape), max_rows, Scaling(*scaling), zero
+    )
     return [
         got.rows,
         _or_empty(got.weights, x),

@@ -138,7 +138,13 @@ def ep_scatter_from_psum(
 
 
 def _gather(
-    rows: Tensor, ids: Tensor, weights: Tensor, places: Tensor, out: Tensor, factor: float | None, addends: Tensor | None
+    rows: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    places: Tensor,
+    out: Tensor,
+    factor: float | None,
+    addends: Tensor | None,
 ) -> None:
     permuter, stream = _on_device_of(rows)
     if isinstance(weights, Tensor) and weights.dtype in (torch.bfloat16, torch.float16):

@@ -35,7 +35,13 @@ MODELS = {
     # Its inner size is one that torch's grouped GEMM does not take.
     "deepseek-v3": lambda: DeepseekV3ForCausalLM(
         DeepseekV3Config(
-            **SMALL, **LATENT, n_routed_experts=8, n_group=2, topk_group=1, moe_intermediate_size=10, first_k_dense_replace=0
+            **SMALL,
+            **LATENT,
+            n_routed_experts=8,
+            n_group=2,
+            topk_group=1,
+            moe_intermediate_size=10,
+            first_k_dense_replace=0,
         )
     ),
     # Biases, transposed weights, and a gate of its own.
@@ -72,7 +78,9 @@ def check_gradients(whole, sharded, group):
         if parameter in experts:
             owner = name.rpartition(".")[0]
             module = whole.get_submodule(owner)
-            expected = getattr(module, name.rpartition(".")[2].replace("up", "gate_up_proj").replace("down", "down_proj"))
+            expected = getattr(
+                module, name.rpartition(".")[2].replace("up", "gate_up_proj").replace("down", "down_proj")
+            )
             expected = expected.grad[list(group.local_experts(len(expected)))]
             expected = expected.mT if module.is_transposed and expected.dim() == 3 else expected
         else:

@@ -80,8 +80,6 @@ def test_scales_travel_in_either_order(rank):
             batch.check_grouped(got.scales, got.route.expert_ends, None, scales)
 
 
-
-
 @ranks(2)
 def test_rows_are_read_in_place_from_a_registered_tensor(rank):
     batch = Batch([300, 200], hidden=1024)

@@ -99,7 +99,9 @@ def reported(text, call):
 @ranks(1)
 def test_scatter(rank, from_psum):
     torch.manual_seed(0)
-    for tokens, padding, start, fp8 in itertools.product((0, 1, 8, 256, 4096), (0, 0.3, 0.9, 1), (0, 24), (False, True)):
+    for tokens, padding, start, fp8 in itertools.product(
+        (0, 1, 8, 256, 4096), (0, 0.3, 0.9, 1), (0, 24), (False, True)
+    ):
         case = Case(tokens, padding, start, fp8, ids=torch.int64 if fp8 == bool(start) else torch.int32)
         out = case.outputs(int(case.padded.sum()) + 256)
         case.scatter(out, from_psum)
@@ -143,8 +145,12 @@ def test_what_is_too_small_is_reported_and_never_written_past(rank, from_psum):
 
     rows = int(case.counts.sum()) - 7
     whole = case.outputs(rows + 50)
-    short = SimpleNamespace(**vars(whole) | {name: getattr(whole, name)[:rows] for name in ("rows", "scales", "labels")})
-    reported(f"ends at row {rows + 7}, and an array has only {rows}", lambda: case.scatter(short, from_psum, case.counts))
+    short = SimpleNamespace(
+        **vars(whole) | {name: getattr(whole, name)[:rows] for name in ("rows", "scales", "labels")}
+    )
+    reported(
+        f"ends at row {rows + 7}, and an array has only {rows}", lambda: case.scatter(short, from_psum, case.counts)
+    )
     assert whole.index.max() == rows - 1
     for tensor in (whole.rows, whole.scales, whole.labels):
         untouched(tensor[rows:])
@@ -167,7 +173,13 @@ def gather_case(tokens, hidden, dtype, picks=5):
     rows = torch.randn(40, hidden).to(DEVICE, dtype)
     index, ids = torch.randint(-12, 40, (2, tokens, picks)).clamp_min(-1).to(DEVICE)
     index[:1] = -1
-    return rows, ids, torch.rand(tokens, picks).bfloat16().float().to(DEVICE), index, filled(tokens, hidden, dtype=dtype)
+    return (
+        rows,
+        ids,
+        torch.rand(tokens, picks).bfloat16().float().to(DEVICE),
+        index,
+        filled(tokens, hidden, dtype=dtype),
+    )
 
 
 @ranks(1)
@@ -215,7 +227,9 @@ def test_the_layouts_are_permutes_of_each_other(rank, quantize, hidden):
     batch = Batch([40, 0, 23], experts=7, hidden=hidden)
     with ferry.Group() as group:
         compact, expanded, slabs = (
-            group.dispatch(batch.x, batch.ids, batch.weights, num_experts=7, layout=layout, **options, quantize=quantize)
+            group.dispatch(
+                batch.x, batch.ids, batch.weights, num_experts=7, layout=layout, **options, quantize=quantize
+            )
             for layout, options in (
                 ("compact", {"alignment": 8}),
                 ("expanded", {"alignment": 8, "zero_unused": True}),

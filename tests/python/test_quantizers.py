@@ -89,7 +89,9 @@ def test_any_hidden_size(rank):
 def test_every_layout_and_order_of_scales(rank):
     batch = noisy([151, 90], 640, experts=4, picks=3)
     with ferry.Group() as group:
-        for layout, order in itertools.product(("compact", "expanded", "slabs"), ("row_major", "column_major", "tiled")):
+        for layout, order in itertools.product(
+            ("compact", "expanded", "slabs"), ("row_major", "column_major", "tiled")
+        ):
             for kind in (("fp8", "token"), ("fp8_ue8m0", 32), ("nvfp4", None)):
                 check(group, batch, *kind, layout, order, max_tokens=151 if layout == "slabs" else 0)
 

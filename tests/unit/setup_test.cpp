@@ -46,7 +46,8 @@ class IsolatedBackend final : public backend::Backend {
   std::shared_ptr<backend::Timeline> timeline(Stream) override { return nullptr; }
   [[nodiscard]] bool capturing(Stream) const override { return false; }
   void launch(backend::AnyCall, backend::Target) override { ADD_FAILURE(); }
-  void count(const core::CountCall&, Stream) override { ADD_FAILURE(); }
+  [[nodiscard]] bool in_capture(Stream) const override { return false; }
+  void launch_local(backend::LocalCall, Stream) override { ADD_FAILURE(); }
   void follow(Stream, Stream, i32) override {}
   void wait(Stream, u32&) override {}
   void wait_for_calls() override {}

@@ -142,18 +142,19 @@ def grouped_experts(given):
 @pytest.mark.parametrize(("fp8", "expand_prefill"), [(True, False), (False, False), (True, True)])
 @ranks(2)
 def test_v2_through_the_permutes(rank, fp8, expand_prefill):
-    os.environ["FERRY_SGLANG_PERMUTE"] = "1"
-    importlib.reload(importlib.import_module("deep_ep"))
     state = SimpleNamespace()
     module = sglang(
         "deepep_v2",
         state,
         fp8,
         expand_prefill,
+        **dict.fromkeys(("is_musa", "is_cuda"), lambda: False),
         **dict.fromkeys(("RunnerInput", "RunnerOutput", "MoeQuantInfo", "MoeRunnerCore"), object),
         **dict.fromkeys(("register_pre_permute", "register_post_permute"), lambda *formats: lambda function: function),
         dispose_tensor=lambda tensor: tensor.set_(tensor.new_empty(0)),
     )
+    os.environ["FERRY_SGLANG_PERMUTE"] = "1"
+    importlib.reload(importlib.import_module("deep_ep"))
     runner = load("sglang.srt.layers.moe.moe_runner.deep_gemm")
     kernels = load("sglang.kernels.ops.moe.ep_moe_kernels")
     ours = {name for name in ferry.sglang.REPLACES if getattr(kernels, name, None) is getattr(ferry.sglang, name)}
@@ -163,7 +164,9 @@ def test_v2_through_the_permutes(rank, fp8, expand_prefill):
 
     def step(batch):
         running = {}
-        given = runner.pre_permute_deepep_v2_to_deep_gemm(dispatcher.dispatch(batch.x, picks_of(batch)), None, config, running)
+        given = runner.pre_permute_deepep_v2_to_deep_gemm(
+            dispatcher.dispatch(batch.x, picks_of(batch)), None, config, running
+        )
         assert given.use_masked_gemm != state.prefill
         assert ("output_index" in running) == (state.prefill and not expand_prefill)
         results = runner.DeepGemmRunnerOutput(grouped_experts(given))

@@ -163,7 +163,14 @@ class _Buffer:
             route, expand, num_sms = handle._current_route(), handle.do_expand, num_sms or handle.num_sms
             sync = bool(handle.num_recv_tokens_per_expert_list)
         outputs = _core.Outputs(
-            transport.row_makers[sync], False, bool(zero_padding), ORDERS[bool(column_major)], not expand, load, None, True
+            transport.row_makers[sync],
+            False,
+            bool(zero_padding),
+            ORDERS[bool(column_major)],
+            not expand,
+            load,
+            None,
+            True,
         )
 
         with transport.call((tokens, handle and route), asynchronous, *events) as call:

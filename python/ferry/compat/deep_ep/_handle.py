@@ -8,6 +8,7 @@ import torch
 
 from ferry import _core, _route
 
+
 class EPHandle:
     """What `ElasticBuffer.dispatch` learned. It serves any buffer of the same ranks."""
 

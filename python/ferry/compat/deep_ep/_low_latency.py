@@ -111,7 +111,9 @@ class LowLatency:
         split = bool(return_recv_hook)
         sent = _core.Tokens(x, None, None, quantizer, 0, global_scale)
         routing = _core.Routing(topk_idx, num_experts, _SLABS, 1, tokens)
-        outputs = _core.Outputs(None if split else transport.row_makers[False], False, False, order, False, load, None, True)
+        outputs = _core.Outputs(
+            None if split else transport.row_makers[False], False, False, order, False, load, None, True
+        )
 
         with transport.call((x, topk_idx, load, waits, global_scale), async_finish and not split) as call:
             got = transport.core.dispatch(sent, routing, call.launch(self._sms(split), split, waits), outputs)
@@ -121,7 +123,13 @@ class LowLatency:
         if route is None:  # refused, which the hook raises
             return None, None, None, call.event, hook
         counts = _route.expert_counts(route.table, route.ranks, route.local_experts)
-        return _as_nvfp4(got) if use_nvfp4 else rows_of(got), counts, LowLatencyHandle(route, x.shape[1]), call.event, hook
+        return (
+            _as_nvfp4(got) if use_nvfp4 else rows_of(got),
+            counts,
+            LowLatencyHandle(route, x.shape[1]),
+            call.event,
+            hook,
+        )
 
     def low_latency_combine(
         self,

@@ -173,7 +173,9 @@ class Transport(Engine):
         """What is no integer is left for the call to refuse."""
         return min(wanted, self.max_sms) if isinstance(wanted, int) else wanted
 
-    def call(self, inputs: tuple[object, ...], asynchronous: bool, previous: object = None, also: object = None) -> Call:
+    def call(
+        self, inputs: tuple[object, ...], asynchronous: bool, previous: object = None, also: object = None
+    ) -> Call:
         """`previous` is the event that the call follows in place of the current stream, and `also` another."""
         if self._deferred is not None:
             self._settle()
