@@ -10,6 +10,7 @@ import __future__
 import argparse
 import ast
 import importlib.util
+import statistics
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,7 +19,6 @@ from typing import Any
 import torch
 import triton
 import triton.language
-import triton.testing
 
 import ferry
 
@@ -41,8 +41,19 @@ def load_sglang(path: Path) -> Any:
 
 
 def microseconds(call: Callable[[], object]) -> float:
-    """The median, each time from a cold L2."""
-    return 1e3 * float(triton.testing.do_bench(call, return_mode="median"))
+    """The median, each time after 256 MiB have been written, as in Triton's `do_bench`. The GPU is held up until
+    all calls are queued, so that neither library's host time counts."""
+    call()
+    cache = torch.empty(256 << 20, dtype=torch.uint8)
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(50)]
+    torch.cuda._sleep(50_000_000)
+    for start, end in events:
+        cache.zero_()
+        start.record()
+        call()
+        end.record()
+    torch.cuda.synchronize()
+    return 1e3 * statistics.median(start.elapsed_time(end) for start, end in events)
 
 
 def measure(tokens: int, libraries: dict[str, Any]) -> None:

@@ -33,11 +33,12 @@ if(FERRY_HAS_CUDA)
     cuda/backend.cpp
     cuda/bare.cu
     cuda/combine.cu
+    cuda/count.cu
     cuda/dispatch.cu
     cuda/driver.cpp
     cuda/geometry.cpp
-    cuda/local.cu
-    cuda/local_geometry.cpp
+    cuda/launches.cpp
+    cuda/permute.cu
     cuda/regions.cpp
     cuda/streams.cpp)
   # The static runtime loads the driver when it is first used, so the library also runs where there is none.

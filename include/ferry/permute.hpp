@@ -32,13 +32,15 @@ struct ScaledRows {
 
 struct ToGroups {
   ScaledRows<ConstView> from;  ///< [N, H] and [N, S]
-  ConstView picks;             ///< [N, K]. Those outside `first_expert + [0, L)` are skipped.
+  ConstView picks;             ///< [N, K], dense. Those outside `first_expert + [0, L)` are skipped.
   int first_expert = 0;
   Groups groups;
   ScaledRows<View> to;
   View places;                                ///< [N, K]: each pick's row, or -1
   std::optional<View> labels = std::nullopt;  ///< as `Permuter::label` fills them
   std::optional<View> ends = std::nullopt;    ///< [L]: where the rows that were written end
+  /// [`Permuter::scratch_words`] int32. Without it, a GPU takes about 0.15 ns longer for each pick.
+  std::optional<View> scratch = std::nullopt;
 };
 
 struct ToTokens {
@@ -53,7 +55,7 @@ struct ToTokens {
 
 struct ToSlabs {
   ScaledRows<ConstView> from;
-  Groups groups;
+  Groups groups;  ///< by their ends, with no `used`
   std::int64_t slab_rows = 0;
   ScaledRows<View> to;  ///< [L * slab_rows, H], and the scales of each slab by column: [L * S, slab_rows]
   View counts;          ///< [L]
@@ -61,13 +63,13 @@ struct ToSlabs {
 
 struct FromSlabs {
   ConstView rows;  ///< [L * slab_rows, H]
-  Groups groups;
+  Groups groups;  ///< by their ends, with no `used`
   std::int64_t slab_rows = 0;
   View out;
   std::optional<ConstView> weights = std::nullopt;  ///< float32, one for each row of `out`
 };
 
-/// Each call is one kernel, which the host does not wait for and a graph can capture. Threads may share one.
+/// The host waits for no call, and a graph can capture each. Threads may share one.
 ///
 /// Nothing is written past a group or an output that is too small. Such a call is logged, and throws
 /// `InvalidArgument`: on a CPU at once, and on a GPU from a later call or from `check`.
@@ -85,6 +87,9 @@ class FERRY_API Permuter {
   void from_slabs(const FromSlabs& move, Stream stream = nullptr) const;
   /// Labels each row with its expert, up to the next group's start. Rows past the last group get -1.
   void label(const Groups& groups, const View& labels, Stream stream = nullptr) const;
+
+  /// For a scatter of `picks` in all. 0: it has no use for any.
+  [[nodiscard]] static std::int64_t scratch_words(std::int64_t picks, int experts);
 
   /// Throws what has been found wrong so far. It does not wait for the device.
   void check() const;

@@ -29,8 +29,9 @@ class TensorPermuter {
   void scatter(handle x, handle scales, handle picks, handle first_expert, const GroupArguments& groups,
                handle out, handle out_scales, handle places, handle labels, handle ends,
                std::uintptr_t stream) const {
+    nb::object scratch;
     run(&Permuter::scatter, "scatter", stream, [&] {
-      return ToGroups{{torch_.view(x, {"x"}), torch_.optional_view(scales, {"scales"})},
+      ToGroups move{{torch_.view(x, {"x"}), torch_.optional_view(scales, {"scales"})},
                       torch_.view(picks, {"picks", 2, kIntegers}),
                       torch_.small_integer(first_expert, "first_expert"),
                       read(groups),
@@ -38,6 +39,12 @@ class TensorPermuter {
                       torch_.view(places, {"places", 2, kIntegers}),
                       torch_.view(labels, {"labels", 1, kIntegers}),
                       torch_.view(ends, {"ends", 1, kIntegers})};
+      const auto experts = static_cast<int>(std::min<std::int64_t>(move.groups.bounds.rows, kMaxExperts));
+      if (const std::int64_t words = Permuter::scratch_words(move.picks.rows * move.picks.columns, experts)) {
+        scratch = torch_.empty(Form::dense(words), torch_.dtype_of(Type::int32));
+        move.scratch = View{torch_.data_of(scratch), Type::int32, words};
+      }
+      return move;
     });
   }
 

@@ -87,6 +87,7 @@ def _scatter(
     ends, out, out_scales, labels, places = outputs
     scales = _real(x, scales)
     out_scales = None if scales is None else out_scales
+    picks = picks.contiguous() if isinstance(picks, Tensor) else picks
     permuter.scatter(x, scales, picks, first_expert, groups, out, out_scales, places, labels, ends, stream)
 
 

@@ -143,7 +143,7 @@ class Gather {
     if (call_.out_values && item.piece == 0) read_notes(item.token);
     mover.recycle();
     mover.sum(agent_.desk().terms, terms_, bytes.size, call_.header.shape.type);
-    mover.store(call_.out.address(item.token) + bytes.first, bytes.size, Reuse::none);
+    mover.store(call_.out.address(item.token) + bytes.first, bytes.size);
     legs_.release();
     listed_ = false;
     walk_.advance();

@@ -60,11 +60,11 @@ class Scatter {
     mover.prefetch(source.row, source.bytes);
     const Format::Span scales = call_.format.scales_of(item.piece);
     for (const i32 i : by_lane(agent_, call_.scales ? scales.size : 0)) {
-      mover.prefetch_word(call_.scales.address(item.token, scales.first + i));
+      agent_.prefetch_word(call_.scales.address(item.token, scales.first + i));
     }
     for (const i32 k : by_lane(agent_, shape.picks)) {
-      mover.prefetch_word(call_.plan + i64{item.token} * shape.picks + k);
-      if (shape.weights) mover.prefetch_word(call_.weights.address(item.token, k));
+      agent_.prefetch_word(call_.plan + i64{item.token} * shape.picks + k);
+      if (shape.weights) agent_.prefetch_word(call_.weights.address(item.token, k));
     }
   }
 

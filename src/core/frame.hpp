@@ -5,25 +5,27 @@
 //   block(), blocks()     the crew's place in the grid, and its size
 //   sync(), any(bool)     barriers of the crew, which order its memory accesses
 //   scan(values, n)       an exclusive prefix sum in place, between barriers of its own
-//   count(word)           adds 1 to a word of its tables, atomically
+//   count(word, n)        adds to a word of its tables, atomically
+//   await_launch_before() for a launch that may start before the last has ended
 //   fill(bytes, value, n) sets memory together
 //   tables()              memory of the crew's own, of `table_bytes(call)`
 //   plan(call, frame)     fills the plan and, in block 0, the ledger's counts: see dispatch.hpp
 //   staff(duty)           how many agents the grid gives to each role
 //   work<Sender, Receiver>(call, frame, duty)   runs the roles on its agents, between barriers
+//   Lanes                 the lanes of its agents, for code that needs nothing else of one
 //   Idler                 pause(), reset() and now_ns() for a thread that waits; wake(window) rouses a peer's
 //
-// An *agent* is a warp, or a CPU thread again. It supplies kLanes, lane(), sync(), vote(bool), the arrays of
-// `Desk`, and a `mover()` that holds one piece of a row at a time:
+// An *agent* is a warp, or a CPU thread again. Its lanes supply kLanes, lane(), sync(), vote(bool), alike(key)
+// and prefetch_word(address). It also has the arrays of `Desk`, and a `mover()` that holds one piece of a row at a time:
 //   recycle()                 waits until earlier stores have read the piece and the note
 //   fetch(row, n), fetch_note(note, n), then await()   take in a piece and a note
-//   prefetch(row, n), prefetch_word(address)   say what will be read next
+//   prefetch(row, n)          says what will be read next
 //   sum(terms, count, n, type)   takes in the weighted sum of several pieces
 //   largest(elements, type)   the largest magnitude in the piece that was taken in, NaN aside
 //   cast(cast)                quantizes the piece that was taken in, and writes its scales
 //   note()                    the note to fill in; fetched_note() is the one that was taken in
 //   store(legs, count, n, note_bytes)   writes the piece and the note to each leg that has a place for them
-//   store(row, n, reuse)      writes the piece to one place
+//   store(row, n)             writes the piece to one place
 //   flush()                   waits until the stores are complete, so that a release covers them
 //   credit(flag, value)       a store that is ordered after the agent's reads of the slot
 #pragma once

@@ -34,8 +34,12 @@ template <class Byte>
 struct Integers : Strided<Byte> {
   bool wide = false;
 
+  // Without a branch, so that the loads of several arrays are in flight together.
   [[nodiscard]] FERRY_HD i64 get(i64 row, i64 column = 0) const {
-    return wide ? this->template at<i64>(row, column) : this->template at<i32>(row, column);
+    const i32* const words = &this->template at<i32>(row, column);
+    const i32 low = words[0];
+    const i32 high = words[wide ? 1 : 0];
+    return static_cast<i64>(static_cast<u64>(wide ? high : low >> 31) << 32U | static_cast<u32>(low));
   }
   FERRY_HD void set(i64 row, i64 column, i32 value) const {
     if (wide) {

@@ -8,6 +8,7 @@
 #include "core/combine.hpp"
 #include "core/count.hpp"
 #include "core/permute.hpp"
+#include "core/places.hpp"
 #include "cpu/crew.hpp"
 #include "cpu/workers.hpp"
 #include "os/identity.hpp"
@@ -75,18 +76,33 @@ class CpuBackend final : public backend::Backend {
     workers_.at(call.lane.index).run(threads, job_of(call, threads), Idler::AfterNaps::run);
   }
 
-  static i64 bytes_of(const core::CountCall& /*call*/) { return 0; }  // one crew runs it
-  static i64 bytes_of(const core::GroupedCall& call) { return i64{call.groups.rows} * call.row_bytes; }
-  static i64 bytes_of(const core::GatherCall& call) { return i64{call.tokens} * call.row_bytes; }
-
   template <class Call>
   void run_local(const Call& call) {
+    if constexpr (std::is_same_v<Call, core::ScatterCall>) {
+      core::PlaceCall place = call.place;
+      place.tallies = nullptr;  // one crew has no picks before its own
+      run_local(place);
+    }
+    if constexpr (std::is_base_of_v<core::RowCall, Call>) {
+      share_out(call);
+    } else {
+      job_of(call, 1)(0);
+    }
+  }
+
+  template <class Call>
+  void share_out(const Call& call) {
     constexpr i64 kBytesAThread = 1 << 20;  // worth waking one for
     // A caller that finds the workers busy works alone.
     const std::unique_lock lock(local_mutex_, std::try_to_lock);
     const i32 most = lock ? capacity(Link::shared_memory, 1).filling_sms : 1;
-    const auto threads = static_cast<i32>(std::clamp<i64>(bytes_of(call) / kBytesAThread, 1, most));
-    local_workers_.run(threads, job_of(call, threads), [] {});
+    const i64 threads = std::clamp<i64>(i64{call.items} * call.row_bytes / kBytesAThread, 1, most);
+    const auto job = [&](i64 thread) {
+      Porter porter;
+      for (i64 item = call.items * thread / threads; item < call.items * (thread + 1) / threads; ++item)
+        core::move(porter, call, static_cast<i32>(item), {0, call.row_bytes});
+    };
+    local_workers_.run(static_cast<i32>(threads), job, [] {});
   }
 
   std::array<Workers, core::kMaxLanes> workers_;

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "core/dispatch.hpp"
-#include "core/permute_call.hpp"
 #include "cpu/cast.hpp"
 #include "cpu/idler.hpp"
+#include "cpu/porter.hpp"
 #include "cpu/sum.hpp"
 
 namespace ferry::cpu {
@@ -24,7 +24,6 @@ class Mover {
   static void flush() {}
 
   static void prefetch(const byte* /*row*/, i32 /*bytes*/) {}
-  static void prefetch_word(const void* /*word*/) {}
   void fetch(const byte* row, i32 /*bytes*/) { row_ = row; }
   void fetch_note(const byte* note, i32 /*bytes*/) { fetched_note_ = note; }
   void sum(const core::Term* terms, i32 count, i32 /*bytes*/, Type type) {
@@ -42,11 +41,7 @@ class Mover {
   [[nodiscard]] byte* note() const { return note_; }
   [[nodiscard]] const byte* fetched_note() const { return fetched_note_; }
 
-  static void sum_to(byte* out, const core::Term* terms, i32 count, i32 bytes, Type type, float factor) {
-    cpu::sum({terms, static_cast<std::size_t>(count)}, out, bytes, type, factor);
-  }
-
-  void store(byte* row, i32 bytes, core::Reuse /*reuse*/) const {
+  void store(byte* row, i32 bytes) const {
     if (row_ != nullptr) {
       std::memcpy(row, row_, bytes);
     } else {
@@ -56,7 +51,7 @@ class Mover {
 
   void store(const core::Leg* legs, i32 count, i32 bytes, i32 note_bytes) const {
     for (const core::Leg& leg : std::span(legs, count)) {
-      if (leg.row != nullptr) store(leg.row, bytes, leg.reuse);
+      if (leg.row != nullptr) store(leg.row, bytes);
       if (note_bytes > 0) std::memcpy(leg.note, note_, note_bytes);
     }
   }
@@ -85,26 +80,17 @@ class Scratch {
   std::vector<Block> blocks_;
 };
 
-class Agent {
+class Agent : public OneLane {
  public:
   using Idler = cpu::Idler;
-  static constexpr i32 kLanes = 1;
-
-  Agent(i32 picks, i32 streams, i32 note_bytes, i32 buffer_bytes)
-      : desk_memory_(core::Desk::bytes(picks, streams)),
-        note_memory_(note_bytes),
-        buffer_(buffer_bytes),
-        desk_(desk_memory_.data(), picks, streams),
-        mover_(note_memory_.data(), buffer_.data()) {}
 
   Agent(const core::Call& call, i32 streams)
-      : Agent(call.header.shape.picks, streams, call.format.note_bytes(),
-              call.header.shape.quantization ? call.format.piece_bytes() : 0) {}
+      : desk_memory_(core::Desk::bytes(call.header.shape.picks, streams)),
+        note_memory_(call.format.note_bytes()),
+        buffer_(call.header.shape.quantization ? call.format.piece_bytes() : 0),
+        desk_(desk_memory_.data(), call.header.shape.picks, streams),
+        mover_(note_memory_.data(), buffer_.data()) {}
 
-  static i32 lane() { return 0; }
-  static void sync() {}
-  static u32 vote(bool yes) { return yes ? 1 : 0; }
-  static u32 alike(i32 /*key*/) { return 1; }
   [[nodiscard]] const core::Desk& desk() const { return desk_; }
   Mover& mover() { return mover_; }
 
@@ -118,6 +104,7 @@ class Agent {
 
 class Crew {
  public:
+  using Lanes = OneLane;
   using Idler = cpu::Idler;
 
   Crew(i32 block, i32 blocks, i32 table_bytes) : block_(block), blocks_(blocks), tables_(table_bytes) {}
@@ -132,8 +119,8 @@ class Crew {
   static void scan(i32* values, i32 count) {
     std::exclusive_scan(values, values + count, values, 0U, std::plus<u32>());
   }
-  static void count(i32& word) { ++word; }
-  static i32 piece_bytes(i32 row_bytes) { return row_bytes; }
+  static void count(i32& word, i32 more = 1) { word += more; }
+  static void await_launch_before() {}
   static void fill(byte* bytes, byte value, i64 count) { std::fill_n(bytes, count, value); }
   byte* tables() { return tables_.data(); }
 
@@ -171,13 +158,6 @@ class Crew {
     if (duty == core::Duty::send) return play(sender());
     if (duty == core::Duty::receive) return play(receiver());
     play(sender(), receiver());
-  }
-
-  template <class Call, class Work>
-  static void each_agent(const Call& call, Work work) {
-    const core::AgentNeeds needs = core::needs_of(call);
-    Agent agent(needs.terms, 0, needs.note_bytes, 0);
-    work(agent, core::Post{0, 1});
   }
 
  private:

@@ -7,8 +7,7 @@
 #include <cstring>
 #include <thread>
 
-#include "cuda/geometry.hpp"
-#include "cuda/kernels.hpp"
+#include "cuda/launches.hpp"
 #include "cuda/regions.hpp"
 #include "cuda/streams.hpp"
 
@@ -16,25 +15,6 @@ namespace ferry::gpu {
 namespace {
 
 using backend::Region;
-
-// Rings, outputs and rows on offer are aligned if the size of a row is.
-Kernel kernel_for(const core::DispatchCall& call, bool bulk) {
-  const core::Shape& shape = call.header.shape;
-  return dispatch_kernel(bulk && aligned(shape.row_bytes | shape.source_bytes(), call.rows));
-}
-Kernel kernel_for(const core::CombineCall& call, bool bulk) {
-  return combine_kernel(
-      bulk && aligned(call.header.shape.row_bytes, call.rows, call.out, call.biases[0], call.biases[1]));
-}
-Kernel kernel_for(const core::BareCall& /*call*/, bool /*bulk*/) { return bare_kernel(); }
-Kernel kernel_for(const core::CountCall& /*call*/, bool /*bulk*/) { return count_kernel(); }
-Kernel kernel_for(const core::ScatterCall& call, bool bulk) {
-  return scatter_kernel(bulk && aligned(call.row_bytes, call.rows, call.out));
-}
-Kernel kernel_for(const core::SlabCall& call, bool bulk) {
-  return slab_kernel(bulk && aligned(call.row_bytes, call.rows, call.out));
-}
-Kernel kernel_for(const core::GatherCall& /*call*/, bool /*bulk*/) { return gather_kernel(); }
 
 int checked_ordinal(int ordinal) {
   int count = 0;
@@ -52,8 +32,7 @@ class CudaBackend final : public backend::Backend {
     const OnDevice guard(ordinal_);
     check(cudaGetDeviceProperties(&properties_, ordinal_), "query the GPU");
     if (properties_.major < 8) throw SystemError(fmt::format("{} is older than sm_80", properties_.name));
-    load_kernels();
-    bulk_ = has_bulk_copies() && !options.force_vector_copies;
+    launcher_.emplace(properties_, options.force_vector_copies);
     cudaStream_t stream = nullptr;
     check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
     own_stream_.reset(stream);
@@ -138,7 +117,15 @@ class CudaBackend final : public backend::Backend {
   }
 
   void launch(backend::AnyCall call, backend::Target target) override {
-    std::visit([&](const auto* which) { launch_kernel(*which, target); }, call);
+    const OnDevice guard(ordinal_);
+    auto* const stream = static_cast<cudaStream_t>(target.stream);
+    LaneOrder& order = lanes_[std::visit([](const auto* which) { return which->lane.index; }, call)];
+    // First, since it may draw the stream into a capture.
+    if (target.after) order.follow(stream, static_cast<cudaStream_t>(*target.after));
+    const Place place = Place::of(stream);
+    order.before_launch(stream, place);
+    launcher_->launch(call, target);
+    order.after_launch(stream, place);
   }
 
   void follow(Stream stream, Stream other, i32 lane) override {
@@ -148,11 +135,7 @@ class CudaBackend final : public backend::Backend {
 
   void launch_local(backend::LocalCall call, Stream stream) override {
     const OnDevice guard(ordinal_);
-    const auto launch = [&](const auto* which) {
-      const Grid grid = grid_of(*which, {properties_.multiProcessorCount, 0, shared_bytes_});
-      enqueue(kernel_for(*which, bulk_), *which, grid.geometry, {stream, grid.blocks});
-    };
-    std::visit(launch, call);
+    launcher_->launch(call, stream);
   }
 
   // Asking the driver takes its lock, which would hold up the launches of other threads.
@@ -178,25 +161,6 @@ class CudaBackend final : public backend::Backend {
   }
 
  private:
-  // Loaded lazily, a kernel would wait for the running ones, which may be waiting for it.
-  void load_kernels() {
-    shared_bytes_ = static_cast<i32>(properties_.sharedMemPerBlockOptin) - kStaticSharedBytes;
-    for (const Kernel kernel :
-         {dispatch_kernel(true), dispatch_kernel(false), combine_kernel(true), combine_kernel(false),
-          bare_kernel(), count_kernel(), scatter_kernel(true), scatter_kernel(false), slab_kernel(true),
-          slab_kernel(false), gather_kernel()}) {
-      check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes_),
-            "load Ferry's kernels");
-    }
-  }
-
-  // It is the code that counts: a new GPU may be running what was compiled for an old one.
-  static bool has_bulk_copies() {
-    cudaFuncAttributes attributes{};
-    check(cudaFuncGetAttributes(&attributes, dispatch_kernel(true).function), "load Ferry's kernels");
-    return attributes.ptxVersion >= 90;
-  }
-
   // GB/s, for one rank in one direction.
   [[nodiscard]] double link_bandwidth(Link link, i32 sharing) const {
     if (link == Link::pinned_host) return 50;
@@ -211,28 +175,6 @@ class CudaBackend final : public backend::Backend {
     int kilohertz = 0;
     check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, ordinal_), "query the GPU");
     return 2e-6 * kilohertz * properties_.memoryBusWidth / 8;
-  }
-
-  template <class Call>
-  void launch_kernel(const Call& call, backend::Target target) {
-    const OnDevice guard(ordinal_);
-    auto* const stream = static_cast<cudaStream_t>(target.stream);
-    const Geometry geometry = geometry_of(call, {target.sms, target.filling_sms, shared_bytes_});
-    LaneOrder& order = lanes_[call.lane.index];
-    // First, since it may draw the stream into a capture.
-    if (target.after) order.follow(stream, static_cast<cudaStream_t>(*target.after));
-    const Place place = Place::of(stream);
-    order.before_launch(stream, place);
-    enqueue(kernel_for(call, bulk_), call, geometry, target);
-    order.after_launch(stream, place);
-  }
-
-  template <class Call>
-  static void enqueue(Kernel kernel, const Call& call, Geometry geometry, backend::Target target) {
-    std::array<void*, 2> arguments{const_cast<Call*>(&call), &geometry};
-    check(cudaLaunchKernel(kernel.function, dim3(target.sms), dim3(kernel.threads), arguments.data(),
-                           geometry.shared_bytes, static_cast<cudaStream_t>(target.stream)),
-          "launch a kernel");
   }
 
   void wait_for_own_stream() const {
@@ -254,14 +196,11 @@ class CudaBackend final : public backend::Backend {
     check(status, "wait for the GPU");
   }
 
-  static constexpr i32 kStaticSharedBytes = 1024;  // room for the block scan's
-
   int ordinal_;
   bool check_pointers_;
   Driver driver_;
   cudaDeviceProp properties_{};
-  bool bulk_ = false;
-  i32 shared_bytes_ = 0;
+  std::optional<Launcher> launcher_;
   std::unique_ptr<CUstream_st, cudaError_t (*)(cudaStream_t)> own_stream_{nullptr, cudaStreamDestroy};
   std::vector<LaneOrder> lanes_;
   Timelines timelines_;

@@ -5,6 +5,7 @@
 
 #include "cuda/mover.cuh"
 #include "cuda/plan.cuh"
+#include "cuda/warp.cuh"
 
 namespace ferry::gpu {
 
@@ -20,17 +21,12 @@ class Idler {
 };
 
 template <bool kBulk>
-class Agent {
+class Agent : public Warp {
  public:
   using Idler = gpu::Idler;
-  static constexpr i32 kLanes = kWarp;
 
   __device__ Agent(Team team, i32 picks) : desk_(team.desk(), picks, team.streams()), mover_(team) {}
 
-  __device__ static i32 lane() { return lane_id(); }
-  __device__ static void sync() { __syncwarp(); }
-  __device__ static u32 vote(bool yes) { return __ballot_sync(kAllLanes, yes); }
-  __device__ static u32 alike(i32 key) { return __match_any_sync(kAllLanes, key); }
   [[nodiscard]] __device__ const core::Desk& desk() const { return desk_; }
   __device__ Mover<kBulk>& mover() { return mover_; }
 
@@ -42,6 +38,7 @@ class Agent {
 template <i32 kThreads, bool kBulk>
 class Crew {
  public:
+  using Lanes = Warp;
   using Idler = gpu::Idler;
 
   __device__ explicit Crew(const Geometry& geometry) : geometry_(geometry) {}
@@ -73,7 +70,8 @@ class Crew {
     }
   }
 
-  __device__ static void count(i32& word) { atomicAdd_block(&word, 1); }
+  __device__ static void count(i32& word, i32 more = 1) { atomicAdd_block(&word, more); }
+  __device__ static void await_launch_before() { ptx::wait_for_last_kernel(); }
 
   __device__ static void fill(byte* bytes, byte value, i64 count) {
     const u32 word = static_cast<u32>(value) * 0x0101'0101U;
@@ -108,17 +106,6 @@ class Crew {
                                    senders.warps > 1 ? 1 + senders.count : 1);
     }
     sync();
-  }
-
-  [[nodiscard]] __device__ i32 piece_bytes(i32 /*row_bytes*/) const { return geometry_.piece_bytes; }
-
-  template <class Call, class Work>
-  __device__ __forceinline__ void each_agent(const Call& /*call*/, Work work) {
-    const Teams& teams = shift(core::Duty::send).senders;
-    const i32 warp = __shfl_sync(kAllLanes, thread() / kWarp, 0);
-    Agent<kBulk> agent(Team(workspace() + warp * teams.bytes, teams, 0), 0);
-    work(agent, core::Post{warp, kThreads / kWarp});
-    agent.mover().retire();
   }
 
  private:

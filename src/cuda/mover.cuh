@@ -4,7 +4,7 @@
 #include "cuda/cast.cuh"
 #include "cuda/geometry.hpp"
 #include "cuda/ptx.cuh"
-#include "cuda/streaming_sum.cuh"
+#include "cuda/sum.cuh"
 #include "cuda/vector_copy.cuh"
 
 namespace ferry::gpu {
@@ -21,7 +21,6 @@ class Team {
   [[nodiscard]] __device__ byte* note() const { return memory_ + teams_.note_offset; }
   [[nodiscard]] __device__ byte* buffer() const { return memory_ + teams_.buffer_offset; }
   [[nodiscard]] __device__ i32 buffer_bytes() const { return teams_.bytes - teams_.buffer_offset; }
-  [[nodiscard]] __device__ bool aligned() const { return teams_.aligned; }
   [[nodiscard]] __device__ i32 streams() const { return teams_.streams; }
 
   // The first warp has the whole team sum what it has loaded.
@@ -90,7 +89,6 @@ class Mover {
     if (kBulk && lane_id() == 0 && bytes > 0) ptx::bulk_prefetch(row, bytes);
   }
 
-  __device__ static void prefetch_word(const void* word) { ptx::prefetch(word); }
 
   __device__ void fetch(const byte* row, i32 bytes) {
     load(1, bytes, [&](i32) { return Transfer{team_.buffer(), row}; });
@@ -135,17 +133,9 @@ class Mover {
 
   __device__ __forceinline__ void cast(const core::Cast& cast) { cast_piece(cast, team_.buffer()); }
 
-  __device__ __forceinline__ void sum_to(byte* out, const core::Term* terms, i32 count, i32 bytes, Type type,
-                                         float factor) const {
-    core::with_float(type, [&]<Type kType>() {
-      if (team_.aligned()) return sum_vectors<kType, kSumVectors>(out, terms, count, bytes, factor);
-      sum_elements<kType>(out, terms, count, bytes, factor);
-    });
-  }
-
-  __device__ void store(byte* row, i32 bytes, core::Reuse reuse) {
+  __device__ void store(byte* row, i32 bytes) {
     fence_buffer();
-    for_each(1, [&](i32) { write(row, team_.buffer(), bytes, reuse); });
+    for_each(1, [&](i32) { write(row, team_.buffer(), bytes, core::Reuse::none); });
     if (kBulk) ptx::commit_stores();
   }
 

@@ -36,6 +36,10 @@ __device__ inline u64 evict_first() {
   return policy;
 }
 
+// Lets the stream's next kernel start, if it was launched to allow that. It then waits for this one to end.
+__device__ inline void release_next_kernel() { FERRY_SM90(asm volatile("griddepcontrol.launch_dependents;")); }
+__device__ inline void wait_for_last_kernel() { FERRY_SM90(asm volatile("griddepcontrol.wait;" ::: "memory")); }
+
 // An mbarrier that one thread arrives at, and that bulk loads report their bytes to.
 
 __device__ inline void init_barrier(u64* barrier) { FERRY_SM90(cp::mbarrier_init(barrier, 1)); }

@@ -79,59 +79,59 @@ core::GroupBounds bounds_of(const Backend& backend, const Groups& groups, i32 ro
   return bounds;
 }
 
-void take_rows(core::PermuteCall& call, const Backend& backend, const ConstView& from, const View& to,
-               Expect expect, i64 out_rows) {
+void take_rows(core::RowCall& call, const Backend& backend, const ConstView& from, const View& to, Expect expect, i64 out_rows) {
   expect.dense_rows = true;
   call.rows = input(backend, from, expect);
   call.out = output(backend, to, {"the output", {from.type}, out_rows, from.columns, false, true});
   call.row_bytes = row_bytes("rows", from);
 }
 
-// Returns the scales' output as it was passed, or nothing if there are none.
-core::Output take_scales(core::GroupedCall& call, const Backend& backend, const ScaledRows<ConstView>& from,
-                         const std::optional<View>& to, i64 out_rows, i64 out_columns) {
+// The output has two strides, and the shape given.
+core::ScaleCopy scales_of(const Backend& backend, const ScaledRows<ConstView>& from, const std::optional<View>& to,
+                          i64 out_rows, i64 out_columns) {
   if (from.scales.has_value() != to.has_value()) throw Objection("passed scales on only one side");
-  if (!to || !from.scales) return {};
-  call.scales = input(backend, from.scales, {.name = "scales", .rows = from.rows.rows});
-  call.scale_size = size_of(from.scales->type);
-  call.scale_count = row_bytes("scales", *from.scales) / call.scale_size;
-  return output(backend, to, {"the output's scales", {from.scales->type}, out_rows, out_columns});
+  if (!from.scales) return {};
+  const Type type = from.scales->type;
+  return {input(backend, from.scales, {.name = "scales", .rows = from.rows.rows}),
+          {output(backend, to, {"the output's scales", {type}, out_rows, out_columns})},
+          row_bytes("scales", *from.scales) / size_of(type),
+          size_of(type)};
 }
 
-i32 slab_rows_of(i64 slab_rows, const Groups& groups) {
-  check_range("the rows of a slab", slab_rows, 0,
-              core::kMaxPermuteRows / std::max<i64>(groups.bounds.rows, 1));
-  return static_cast<i32>(slab_rows);
+core::LocalPicks picks_of(const Backend& backend, const ToGroups& move) {
+  const ConstView& view = move.picks;
+  core::LocalPicks picks{integers(backend, view, "picks", kAny, kAny), static_cast<i32>(view.rows),
+                         picks_of("picks", view), move.first_expert, static_cast<i32>(move.groups.bounds.rows)};
+  check_range("the first expert", move.first_expert, 0, INT32_MAX);
+  if ((view.rows > 1 && view.row_stride != view.columns) || (view.rows > 0 && view.columns > 1 && view.column_stride != 1))
+    throw Objection("passed picks with gaps");
+  picks.ids.column_stride = size_of(view.type);
+  return picks;
 }
 
 core::ScatterCall call_of(const Backend& backend, const ToGroups& move) {
   core::ScatterCall call;
-  const i64 tokens = move.picks.rows;
-  call.ids = integers(backend, move.picks, "picks", kAny, kAny);
-  call.picks = picks_of("picks", move.picks);
-  call.tokens = static_cast<i32>(tokens);
-  call.first_expert = move.first_expert;
-  check_range("the first expert", move.first_expert, 0, INT32_MAX);
-  take_rows(call, backend, move.from.rows, move.to.rows, {.name = "rows", .rows = tokens}, kAny);
-  call.out_scales.scales = take_scales(call, backend, move.from, move.to.scales, move.to.rows.rows,
-                                       move.from.scales ? move.from.scales->columns : 0);
-  call.places = integers_out(backend, move.places, "places", tokens, call.picks);
-  if (tokens > 0 && call.places.data == call.ids.data)
-    throw Objection("passed one array for the picks and their places");
-  call.labels = integers_out(backend, move.labels, "labels", kAny, 1);
-  call.label_count = move.labels ? rows_of("labels", *move.labels) : 0;
+  core::PlaceCall& place = call.place;
+  place.picks = picks_of(backend, move);
+  call.items = place.picks.tokens;
+  take_rows(call, backend, move.from.rows, move.to.rows, {.name = "rows", .rows = call.items}, kAny);
+  call.scales = scales_of(backend, move.from, move.to.scales, move.to.rows.rows, move.from.scales ? move.from.scales->columns : 0);
+  place.places = integers_out(backend, move.places, "places", call.items, place.picks.picks);
+  if (call.items > 0 && place.places.data == place.picks.ids.data) throw Objection("passed one array for the picks and their places");
+  place.labels = integers_out(backend, move.labels, "labels", kAny, 1);
+  place.label_count = move.labels ? rows_of("labels", *move.labels) : 0;
   const i32 rows = rows_of("the output", move.to.rows);
-  call.groups = bounds_of(backend, move.groups, move.labels ? std::min(rows, call.label_count) : rows);
-  call.ends = integers_out(backend, move.ends, "ends", call.groups.experts, 1);
-  // The GEMM reads the rows next, and a small batch can wait for it in the cache.
-  constexpr i64 kCachedBytes = 16 << 20;
-  call.reuse = tokens * call.row_bytes <= kCachedBytes ? core::Reuse::soon : core::Reuse::none;
+  place.groups = bounds_of(backend, move.groups, move.labels ? std::min(rows, place.label_count) : rows);
+  place.ends = integers_out(backend, move.ends, "ends", place.groups.experts, 1);
+  if (const i64 words = Permuter::scratch_words(place.picks.count(), place.groups.experts); words > 0 && move.scratch) {
+    place.tallies = reinterpret_cast<i32*>(output(backend, *move.scratch, {"scratch", {Type::int32}, words, 1, true}).data);
+    if (move.scratch->row_stride != 1) throw Objection("passed scratch with gaps");
+  }
   return call;
 }
 
-core::ScatterCall call_of(const Backend& backend, const Groups& groups, const View& labels) {
-  core::ScatterCall call;
-  call.row_bytes = 1;
+core::PlaceCall call_of(const Backend& backend, const Groups& groups, const View& labels) {
+  core::PlaceCall call;
   call.labels = integers_out(backend, labels, "labels", kAny, 1);
   call.label_count = rows_of("labels", labels);
   call.groups = bounds_of(backend, groups, call.label_count);
@@ -143,41 +143,50 @@ core::GatherCall call_of(const Backend& backend, const ToTokens& move) {
   const i64 tokens = move.places.rows;
   call.places = integers(backend, move.places, "places", kAny, kAny);
   call.picks = picks_of("places", move.places);
-  call.tokens = static_cast<i32>(tokens);
+  call.items = static_cast<i32>(tokens);
   take_rows(call, backend, move.rows, move.out, {"rows", kFloats}, tokens);
   call.row_count = rows_of("rows", move.rows);
   call.type = move.rows.type;
-  call.ids = integers(backend, move.picks, "picks", tokens, call.picks);
+  call.ids = move.picks ? integers(backend, move.picks, "picks", tokens, call.picks) : call.places;
   call.weights = input(backend, move.weights, {"weights", {Type::float32}, tokens, call.picks});
-  call.addends = input(backend, move.addends,
-                       {"addends", {call.type}, tokens * call.picks, move.rows.columns, false, true});
+  call.addends = input(backend, move.addends, {"addends", {call.type}, tokens * call.picks, move.rows.columns, false, true});
   call.factor = move.factor;
   return call;
 }
 
-core::SlabCall call_of(const Backend& backend, const ToSlabs& move) {
+// `rows` counts those of the array that the groups lie in.
+core::SlabCall between_slabs(const Backend& backend, const Groups& groups, i32 rows, i64 slab_rows) {
+  if (!groups.ends || groups.used) throw Objection("passed groups that are not given by their ends alone");
   core::SlabCall call;
+  call.groups = bounds_of(backend, groups, rows);
+  const i32 experts = std::max(call.groups.experts, 1);
+  check_range("the rows of a slab", slab_rows, 0, core::kMaxPermuteRows / experts);
+  call.slab_rows = static_cast<i32>(slab_rows);
+  // The counts are on the device, and most slabs are nearly empty.
+  constexpr i32 kItemsToFill = 2048;
+  call.sharers = std::max(std::min(kItemsToFill / experts, call.slab_rows), 1);
+  call.items = call.groups.experts * call.sharers;
+  return call;
+}
+
+core::SlabCall call_of(const Backend& backend, const ToSlabs& move) {
+  core::SlabCall call = between_slabs(backend, move.groups, rows_of("rows", move.from.rows), move.slab_rows);
   call.to_slabs = true;
-  call.groups = bounds_of(backend, move.groups, rows_of("rows", move.from.rows));
-  call.slab_rows = slab_rows_of(move.slab_rows, move.groups);
   const i64 experts = call.groups.experts;
   take_rows(call, backend, move.from.rows, move.to.rows, {"rows"}, experts * move.slab_rows);
   const i64 columns = move.from.scales ? move.from.scales->columns : 0;
-  const core::Output stored =
-      take_scales(call, backend, move.from, move.to.scales, experts * columns, move.slab_rows);
-  call.out_scales = {.scales = {stored.data, stored.column_stride, stored.row_stride},
-                     .slab_rows = call.slab_rows,
-                     .slab_stride = columns * stored.row_stride};
+  call.scales = scales_of(backend, move.from, move.to.scales, experts * columns, move.slab_rows);
+  const core::Output stored = call.scales.to.scales;
+  call.scales.to = {.scales = {stored.data, stored.column_stride, stored.row_stride},
+                    .slab_rows = call.slab_rows,
+                    .slab_stride = columns * stored.row_stride};
   call.counts = integers_out(backend, move.counts, "counts", experts, 1);
   return call;
 }
 
 core::SlabCall call_of(const Backend& backend, const FromSlabs& move) {
-  core::SlabCall call;
-  call.groups = bounds_of(backend, move.groups, rows_of("the output", move.out));
-  call.slab_rows = slab_rows_of(move.slab_rows, move.groups);
-  const Expect slabs{"rows", move.weights ? kFloats : std::initializer_list<Type>{},
-                     call.groups.experts * move.slab_rows};
+  core::SlabCall call = between_slabs(backend, move.groups, rows_of("the output", move.out), move.slab_rows);
+  const Expect slabs{"rows", move.weights ? kFloats : std::initializer_list<Type>{}, call.groups.experts * move.slab_rows};
   take_rows(call, backend, move.rows, move.out, slabs, kAny);
   call.weights = input(backend, move.weights, {"weights", {Type::float32}, move.out.rows, 1, true});
   call.type = move.rows.type;
@@ -209,6 +218,7 @@ class Permutes {
     try {
       auto call = call_of(*backend_, arguments...);
       call.fault = &fault();
+      if constexpr (requires { call.place; }) call.place.fault = &fault();
       backend_->launch_local(&call, stream);
     } catch (const Objection& objection) {
       throw InvalidArgument(fmt::format("ferry: {}: the caller {}", name, objection.what()));
@@ -262,6 +272,11 @@ void Permuter::from_slabs(const FromSlabs& move, Stream stream) const {
 void Permuter::label(const Groups& groups, const View& labels, Stream stream) const {
   permutes_->run("label", stream, groups, labels);
 }
+i64 Permuter::scratch_words(i64 picks, int experts) {
+  constexpr i64 kQuickToCount = 16 << 10;
+  return picks > kQuickToCount ? i64{core::kMaxStretches} * experts : 0;
+}
+
 void Permuter::check() const { permutes_->check(); }
 
 }  // namespace ferry

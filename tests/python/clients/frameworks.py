@@ -62,7 +62,7 @@ class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 def load(module, **given):
     """Call it in a rank's own process."""
-    if not isinstance(sys.meta_path[0], Finder):
+    if not any(isinstance(finder, Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, Finder(given))
     return importlib.import_module(module)
 
