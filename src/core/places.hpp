@@ -58,14 +58,14 @@ class Placer {
 
   template <class Id>
   FERRY_HD void count_ids(i32 first, i32 end) {
-    constexpr i32 kInFlight = 6;
+    constexpr i32 kInFlight = 12;
     const auto* const ids = reinterpret_cast<const Id*>(call_.picks.ids.data);
     const i32 stride = crew_.threads();
     for (const i32 base : Indices(first + crew_.thread(), end, kInFlight * stride)) {
       Id loaded[kInFlight];
-      FERRY_UNROLL(6)
+      FERRY_UNROLL(12)
       for (i32 i = 0; i < kInFlight; ++i) loaded[i] = base + i * stride < end ? ids[base + i * stride] : -1;
-      FERRY_UNROLL(6)
+      FERRY_UNROLL(12)
       for (const Id id : loaded) {
         if (const i32 expert = call_.picks.expert_of(id); expert >= 0) crew_.count(seen_[expert]);
       }

@@ -14,16 +14,17 @@ Kernel dispatch_kernel(bool bulk);
 Kernel combine_kernel(bool bulk);
 Kernel bare_kernel();
 Kernel count_kernel();
+
+// The permutes give each warp one piece of a row. They are bound by the instructions that it takes to find a
+// piece, so pieces are as long as the registers allow.
+inline constexpr i32 kPieceBytes = 3584;
+inline constexpr i32 kPorterThreads = 128;
+inline constexpr i32 kPlacerThreads = 512;
+
 Kernel tally_kernel();
 Kernel place_kernel();
-
-inline constexpr i32 kWidePorterBytes = 2048;
 Kernel scatter_at_once_kernel();
-
-// These take only their call, and give each warp one piece of a row.
-inline constexpr i32 kPorterThreads = 128;
-inline constexpr i32 kPorterBytes = 1024;
-
+// These take only their call.
 Kernel scatter_kernel(bool aligned);
 Kernel slab_kernel(bool aligned);
 Kernel gather_kernel(bool aligned);

@@ -40,7 +40,7 @@ struct Plan {
 Plan plan_of(const core::CountCall& call) { return {count_kernel(), 1, {.shared_bytes = core::table_bytes(call)}}; }
 
 Plan plan_of(const core::PlaceCall& call) {
-  const i32 wanted = std::max(call.picks.count(), call.label_count) / kDispatchThreads;
+  const i32 wanted = std::max(call.picks.count(), call.label_count) / kPlacerThreads;
   return {place_kernel(), std::clamp(wanted, 1, core::kMaxStretches), {.shared_bytes = core::table_bytes(call)}};
 }
 
@@ -48,14 +48,14 @@ template <std::derived_from<core::RowCall> Call>
 Plan plan_of(const Call& call) {
   constexpr i32 kWarps = kPorterThreads / 32;
   return {kernel_for(call),
-          ceil_div<i64>(i64{call.items} * ceil_div(call.row_bytes, kPorterBytes), kWarps),
+          ceil_div<i64>(i64{call.items} * ceil_div(call.row_bytes, kPieceBytes), kWarps),
           {.shared_bytes = kWarps * core::terms_of(call) * i32{sizeof(core::Term)}}};
 }
 
 // If all rows fit in the registers of the grid at once.
 std::optional<Plan> plan_at_once(const core::ScatterCall& call, i32 sms) {
   const i32 tokens = ceil_div(call.items, sms);
-  if (tokens == 0 || i64{tokens} * ceil_div(call.row_bytes, kWidePorterBytes) > kDispatchThreads / 32 ||
+  if (tokens == 0 || i64{tokens} * ceil_div(call.row_bytes, kPieceBytes) > kPlacerThreads / 32 ||
       call.place.tallies != nullptr || !aligned(call.row_bytes, call.rows, call.out)) {
     return std::nullopt;
   }

@@ -7,29 +7,29 @@
 namespace ferry::gpu {
 namespace {
 
-// It leaves half of an SM to the next kernel, which starts to read meanwhile.
+// It leaves most of an SM to the next kernel, which starts to read meanwhile.
 template <class Call>
-__global__ void __launch_bounds__(kDispatchThreads, 2)
+__global__ void __launch_bounds__(kPlacerThreads, 3)
     number(const __grid_constant__ Call call, const __grid_constant__ Geometry geometry) {
   ptx::release_next_kernel();
-  Crew<kDispatchThreads, false> crew(geometry);
+  Crew<kPlacerThreads, false> crew(geometry);
   core::run(crew, call);
 }
 
 // A batch so small that a second launch would cost more than its bytes. A block numbers the picks of its own
 // tokens while their rows are on the way.
-__global__ void __launch_bounds__(kDispatchThreads, 1)
+__global__ void __launch_bounds__(kPlacerThreads, 1)
     scatter_at_once(const __grid_constant__ core::ScatterCall call, const __grid_constant__ Geometry geometry) {
-  using Block = Crew<kDispatchThreads, false>;
+  using Block = Crew<kPlacerThreads, false>;
   Block crew(geometry);
-  Porter<Vectors<kWidePorterBytes>> porter(nullptr);
-  const u32 pieces = ceil_div<u32>(call.row_bytes, kWidePorterBytes);
+  Porter<Vectors> porter(nullptr);
+  const u32 pieces = ceil_div<u32>(call.row_bytes, kPieceBytes);
   const u32 warp = threadIdx.x / kWarp;
   const auto mine = static_cast<i32>(warp / pieces);
   const i32 token = Block::block() * geometry.block_tokens + mine;
   const bool busy = mine < geometry.block_tokens && token < call.items;
   core::Format::Span bytes{call.row_bytes, 0};
-  if (busy) bytes = core::Format::cut(static_cast<i32>(warp % pieces), kWidePorterBytes, call.row_bytes);
+  if (busy) bytes = core::Format::cut(static_cast<i32>(warp % pieces), kPieceBytes, call.row_bytes);
   const auto piece = core::take_token(porter, call, token, bytes);
 
   const i32 picks = call.place.picks.picks;
@@ -42,28 +42,28 @@ __global__ void __launch_bounds__(kDispatchThreads, 1)
 
 // A warp for each piece, in the order of memory. Blocks that each walk a stretch of rows take 14% longer.
 template <class Call, class Piece>
-__global__ void __launch_bounds__(kPorterThreads, 12) move(const __grid_constant__ Call call) {
+__global__ void __launch_bounds__(kPorterThreads, 4) move(const __grid_constant__ Call call) {
   extern __shared__ core::Term lists[];
   const u32 warp = threadIdx.x / kWarp;
   const u32 index = blockIdx.x * (kPorterThreads / kWarp) + warp;
-  const u32 pieces = ceil_div<u32>(call.row_bytes, kPorterBytes);
+  const u32 pieces = ceil_div<u32>(call.row_bytes, kPieceBytes);
   const u32 item = index / pieces;
   if (item >= static_cast<u32>(call.items)) return;
   Porter<Piece> porter(lists + warp * core::terms_of(call));
   core::move(porter, call, static_cast<i32>(item),
-             core::Format::cut(static_cast<i32>(index - item * pieces), kPorterBytes, call.row_bytes));
+             core::Format::cut(static_cast<i32>(index - item * pieces), kPieceBytes, call.row_bytes));
 }
 
 template <class Call>
 Kernel mover_of(bool aligned) {
-  return {reinterpret_cast<const void*>(aligned ? &move<Call, Vectors<kPorterBytes>> : &move<Call, Skewed>), kPorterThreads};
+  return {reinterpret_cast<const void*>(aligned ? &move<Call, Vectors> : &move<Call, Skewed>), kPorterThreads};
 }
 
 }  // namespace
 
-Kernel tally_kernel() { return {reinterpret_cast<const void*>(&number<core::TallyCall>), kDispatchThreads}; }
-Kernel place_kernel() { return {reinterpret_cast<const void*>(&number<core::PlaceCall>), kDispatchThreads}; }
-Kernel scatter_at_once_kernel() { return {reinterpret_cast<const void*>(&scatter_at_once), kDispatchThreads}; }
+Kernel tally_kernel() { return {reinterpret_cast<const void*>(&number<core::TallyCall>), kPlacerThreads}; }
+Kernel place_kernel() { return {reinterpret_cast<const void*>(&number<core::PlaceCall>), kPlacerThreads}; }
+Kernel scatter_at_once_kernel() { return {reinterpret_cast<const void*>(&scatter_at_once), kPlacerThreads}; }
 Kernel scatter_kernel(bool aligned) { return mover_of<core::ScatterCall>(aligned); }
 Kernel slab_kernel(bool aligned) { return mover_of<core::SlabCall>(aligned); }
 Kernel gather_kernel(bool aligned) { return mover_of<core::GatherCall>(aligned); }

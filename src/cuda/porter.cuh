@@ -8,10 +8,9 @@
 namespace ferry::gpu {
 
 // A piece of a row that lies at a multiple of 16 bytes. A lane's loads are all in flight together.
-template <i32 kBytes>
 class Vectors {
  public:
-  static constexpr i32 kCount = kBytes / (16 * kWarp);
+  static constexpr i32 kCount = kPieceBytes / (16 * kWarp);
 
   template <class Load>
   __device__ __forceinline__ Vectors(const byte* row, i32 bytes, Load load) : bytes_(bytes) {
