@@ -63,7 +63,7 @@ struct ToSlabs {
 
 struct FromSlabs {
   ConstView rows;  ///< [L * slab_rows, H]
-  Groups groups;  ///< by their ends, with no `used`
+  Groups groups;   ///< by their ends, with no `used`
   std::int64_t slab_rows = 0;
   View out;
   std::optional<ConstView> weights = std::nullopt;  ///< float32, one for each row of `out`

@@ -32,13 +32,13 @@ class TensorPermuter {
     nb::object scratch;
     run(&Permuter::scatter, "scatter", stream, [&] {
       ToGroups move{{torch_.view(x, {"x"}), torch_.optional_view(scales, {"scales"})},
-                      torch_.view(picks, {"picks", 2, kIntegers}),
-                      torch_.small_integer(first_expert, "first_expert"),
-                      read(groups),
-                      {torch_.view(out, {"out"}), torch_.optional_view(out_scales, {"out_scales"})},
-                      torch_.view(places, {"places", 2, kIntegers}),
-                      torch_.view(labels, {"labels", 1, kIntegers}),
-                      torch_.view(ends, {"ends", 1, kIntegers})};
+                    torch_.view(picks, {"picks", 2, kIntegers}),
+                    torch_.small_integer(first_expert, "first_expert"),
+                    read(groups),
+                    {torch_.view(out, {"out"}), torch_.optional_view(out_scales, {"out_scales"})},
+                    torch_.view(places, {"places", 2, kIntegers}),
+                    torch_.view(labels, {"labels", 1, kIntegers}),
+                    torch_.view(ends, {"ends", 1, kIntegers})};
       const auto experts = static_cast<int>(std::min<std::int64_t>(move.groups.bounds.rows, kMaxExperts));
       if (const std::int64_t words = Permuter::scratch_words(move.picks.rows * move.picks.columns, experts)) {
         scratch = torch_.empty(Form::dense(words), torch_.dtype_of(Type::int32));

@@ -50,8 +50,8 @@ struct Target {
 using AnyCall = std::variant<const core::DispatchCall*, const core::CombineCall*, const core::BareCall*>;
 
 // Calls that take no lane, and involve no peer.
-using LocalCall = std::variant<const core::CountCall*, const core::PlaceCall*, const core::ScatterCall*, const core::SlabCall*,
-                               const core::GatherCall*>;
+using LocalCall = std::variant<const core::CountCall*, const core::PlaceCall*, const core::ScatterCall*,
+                               const core::SlabCall*, const core::GatherCall*>;
 
 class Backend {
  public:

@@ -15,8 +15,9 @@
 //   Lanes                 the lanes of its agents, for code that needs nothing else of one
 //   Idler                 pause(), reset() and now_ns() for a thread that waits; wake(window) rouses a peer's
 //
-// An *agent* is a warp, or a CPU thread again. Its lanes supply kLanes, lane(), sync(), vote(bool), alike(key)
-// and prefetch_word(address). It also has the arrays of `Desk`, and a `mover()` that holds one piece of a row at a time:
+// An *agent* is a warp, or a CPU thread again. Its lanes supply kLanes, lane(), sync(), vote(bool),
+// alike(key) and two hints: prefetch_word(address) for a word that is needed later, and fetch_word for one
+// needed next. It also has the arrays of `Desk`, and a `mover()` that holds one piece of a row at a time:
 //   recycle()                 waits until earlier stores have read the piece and the note
 //   fetch(row, n), fetch_note(note, n), then await()   take in a piece and a note
 //   prefetch(row, n)          says what will be read next

@@ -16,29 +16,31 @@ namespace ferry::core {
 template <class Porter>
 FERRY_HD void copy_scales(const Porter& porter, const ScaleCopy& scales, i32 from, i32 to) {
   if (scales.count == 0) return;
-  copy_words(porter, {scales.from.address(from), 0, scales.from.column_stride}, scales.to.of_row(to), scales.count,
-             scales.size);
+  copy_words(porter, {scales.from.address(from), 0, scales.from.column_stride}, scales.to.of_row(to),
+             scales.count, scales.size);
 }
 
+// Small loads go first: behind the rows, they would wait for all of them.
 template <class Porter>
-FERRY_HD typename Porter::Piece take_token(Porter& porter, const ScatterCall& call, i32 token, Format::Span bytes) {
-  const auto piece = porter.take(call.rows.address(token) + bytes.first, bytes.size);
+FERRY_HD typename Porter::Piece take_token(Porter& porter, const ScatterCall& call, i32 token,
+                                           Format::Span bytes) {
   for (const i32 i : by_lane(porter, bytes.first == 0 ? call.scales.count : 0))
-    porter.prefetch_word(call.scales.from.address(token, i));
-  return piece;
+    porter.fetch_word(call.scales.from.address(token, i));
+  return porter.take(call.rows.address(token) + bytes.first, bytes.size);
 }
 
 // `rows` has each pick's place.
-template <class Porter, class Piece>
-FERRY_HD void put_token(Porter& porter, const ScatterCall& call, i32 token, i32 first_byte, const Piece& piece, const i32* rows) {
+template <class Porter>
+FERRY_HD void put_token(Porter& porter, const ScatterCall& call, i32 token, i32 first_byte,
+                        const typename Porter::Piece& piece, const i32* rows) {
   const i32 picks = call.place.picks.picks;
   for (const i32 first : Indices(0, picks, Porter::kLanes)) {
-    const i32 k = first + porter.lane();
-    for (u32 left = porter.vote(k < picks && rows[k] >= 0); left != 0; left &= left - 1) {
-      const i32 row = rows[first + count_ones(~left & (left - 1))];
-      piece.put(call.out.address(row) + first_byte);
-      if (first_byte == 0) copy_scales(porter, call.scales, token, row);
-    }
+    const u32 placed = porter.vote(first + porter.lane() < picks && rows[first + porter.lane()] >= 0);
+    const auto lowest = [&](u32 left) { return rows[first + count_ones(~left & (left - 1))]; };
+    for (u32 left = first_byte == 0 ? placed : 0; left != 0; left &= left - 1)
+      copy_scales(porter, call.scales, token, lowest(left));
+    for (u32 left = placed; left != 0; left &= left - 1)
+      piece.put(call.out.address(lowest(left)) + first_byte);
   }
 }
 
@@ -52,7 +54,8 @@ FERRY_HD void move(Porter& porter, const ScatterCall& call, i32 token, Format::S
   const auto piece = take_token(porter, call, token, bytes);
   porter.await_launch_before();
   i32* const rows = porter.template list<i32>();
-  for (const i32 k : by_lane(porter, picks.picks)) rows[k] = static_cast<i32>(call.place.places.get(token, k));
+  for (const i32 k : by_lane(porter, picks.picks))
+    rows[k] = static_cast<i32>(call.place.places.get(token, k));
   porter.sync();
   put_token(porter, call, token, bytes.first, piece, rows);
 }
@@ -63,7 +66,8 @@ FERRY_HD Format::Span rows_to_move(const SlabCall& call, i32 expert, bool leads)
   const i32 present = std::min(group.size, std::max(call.groups.rows - group.first, 0));
   const i32 count = std::min(present, call.slab_rows);
   if (!leads) return {group.first, count};
-  if (present < group.size) call.report(Fault::small_array, expert, i64{group.first} + group.size, call.groups.rows);
+  if (present < group.size)
+    call.report(Fault::small_array, expert, i64{group.first} + group.size, call.groups.rows);
   if (count < present) call.report(Fault::small_slab, expert, present, call.slab_rows);
   if (call.counts) call.counts.set(expert, 0, count);
   return {group.first, count};
@@ -114,7 +118,8 @@ FERRY_HD void move(Porter& porter, const GatherCall& call, i32 token, Format::Sp
           mine[0] = {out, std::numeric_limits<float>::quiet_NaN()};
           call.report(Fault::no_such_row, 0, choice.row, call.row_count);
         }
-        if (call.addends) mine[1] = {call.addends.address(i64{token} * call.picks + k) + bytes.first, choice.weight};
+        if (call.addends)
+          mine[1] = {call.addends.address(i64{token} * call.picks + k) + bytes.first, choice.weight};
       });
   porter.sync();
   porter.sum(out, terms, count * each, bytes.size, call.type, call.factor);

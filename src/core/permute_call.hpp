@@ -46,12 +46,15 @@ struct PermuteCall {
   // A group's rows. Their start is known only where the bounds are ends. Bad bounds give no rows.
   [[nodiscard]] FERRY_HD Format::Span extent_of(const GroupBounds& groups, i32 expert) const {
     const i64 bound = groups.bounds.get(expert);
-    const i32 first = groups.ends && expert > 0 ? round_up(clamped(groups.bounds.get(expert - 1)), groups.alignment) : 0;
+    const i32 first =
+        groups.ends && expert > 0 ? round_up(clamped(groups.bounds.get(expert - 1)), groups.alignment) : 0;
     if (bound < first) report(Fault::bad_bounds, expert, 0, first);
     return {first, bound < first ? 0 : clamped(bound - first)};
   }
 
-  FERRY_HD static i32 clamped(i64 rows) { return static_cast<i32>(std::clamp<i64>(rows, 0, kMaxPermuteRows + 1)); }
+  FERRY_HD static i32 clamped(i64 rows) {
+    return static_cast<i32>(std::clamp<i64>(rows, 0, kMaxPermuteRows + 1));
+  }
 };
 
 // A rank's picks, in a dense array.
@@ -90,7 +93,8 @@ inline constexpr i32 kMaxStretches = 128;
 
 inline i32 table_bytes(const PlaceCall& call) { return (3 * call.groups.experts + 1) * i32{sizeof(i32)}; }
 
-// The calls that move rows. Each has `items` of work that depend on no other, and so do the pieces of an item.
+// The calls that move rows. Each has `items` of work that depend on no other, and so do the pieces of an
+// item.
 struct RowCall : PermuteCall {
   Input rows;
   Output out;

@@ -26,12 +26,18 @@ class Placer {
   FERRY_HD void tally() {
     count_picks(first_, end_);
     crew_.sync();
-    for (const i32 expert : by_thread(crew_, experts_)) call_.tallies[crew_.block() * experts_ + expert] = seen_[expert];
+    for (const i32 expert : by_thread(crew_, experts_))
+      call_.tallies[crew_.block() * experts_ + expert] = seen_[expert];
+  }
+
+  // Asks for what `place` will read last, so that the loads overlap.
+  FERRY_HD void look_ahead() const {
+    if (crew_.thread() < experts_) Warp::fetch_word(call_.groups.bounds.address(crew_.thread()));
+    if (first_ + crew_.thread() < end_) Warp::fetch_word(call_.picks.ids.address(0, first_ + crew_.thread()));
   }
 
   // It ends with a barrier.
   FERRY_HD void place() {
-    Warp::prefetch_word(call_.groups.bounds.data);
     count_picks(0, call_.tallies == nullptr ? first_ : 0);
     if (call_.tallies != nullptr) add_tallies();
     read_groups();
@@ -49,7 +55,6 @@ class Placer {
   using Warp = typename Crew::Lanes;
 
   FERRY_HD void count_picks(i32 first, i32 end) {
-    if (first_ + crew_.thread() < end_) Warp::prefetch_word(call_.picks.ids.address(0, first_ + crew_.thread()));
     for (const i32 expert : by_thread(crew_, experts_)) seen_[expert] = 0;
     crew_.sync();
     if (call_.picks.ids.wide) return count_ids<i64>(first, end);
@@ -84,7 +89,8 @@ class Placer {
     for (const i32 expert : by_thread(crew_, experts_ + 1)) {
       const i32 rows = expert < experts_ ? call_.extent_of(groups, expert).size : 0;
       starts_[expert] = round_up(rows, groups.alignment);
-      if (expert < experts_) rooms_[expert] = groups.used ? std::min(rows, call_.clamped(groups.used.get(expert))) : rows;
+      if (expert < experts_)
+        rooms_[expert] = groups.used ? std::min(rows, call_.clamped(groups.used.get(expert))) : rows;
     }
     crew_.scan(starts_, experts_ + 1);
     for (const i32 expert : by_thread(crew_, experts_)) {
@@ -172,6 +178,7 @@ class Placer {
 template <class Crew>
 FERRY_HD void run(Crew& crew, const PlaceCall& call) {
   Placer<Crew> placer(crew, call, ceil_div(call.picks.count(), crew.blocks()));
+  placer.look_ahead();
   placer.place();
   placer.finish();
 }

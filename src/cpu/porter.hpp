@@ -16,6 +16,7 @@ struct OneLane {
   static u32 vote(bool yes) { return yes ? 1 : 0; }
   static u32 alike(i32 /*key*/) { return 1; }
   static void prefetch_word(const void* /*word*/) {}
+  static void fetch_word(const void* /*word*/) {}
 };
 
 class Porter : public OneLane {

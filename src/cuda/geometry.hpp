@@ -36,7 +36,7 @@ struct Geometry {
   i32 plan_blocks = 1;
   i32 plan_warps = 1;
   i32 block_tokens = 0;  // of a scatter in one launch
-  Shift shifts[3];  // by `Duty`
+  Shift shifts[3];       // by `Duty`
 };
 
 struct Resources {

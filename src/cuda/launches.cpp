@@ -12,7 +12,9 @@ namespace {
 // Whether bulk copies and 16-byte loads can take rows of `bytes` in these arrays.
 template <class... Arrays>
 bool aligned(i64 bytes, const Arrays&... arrays) {
-  return (bytes | ... | (reinterpret_cast<std::intptr_t>(arrays.data) | arrays.row_stride)) % core::kRowAlignment == 0;
+  return (bytes | ... | (reinterpret_cast<std::intptr_t>(arrays.data) | arrays.row_stride)) %
+             core::kRowAlignment ==
+         0;
 }
 
 // Rings, outputs and rows on offer are aligned if the size of a row is.
@@ -21,11 +23,16 @@ Kernel kernel_for(const core::DispatchCall& call, bool bulk) {
   return dispatch_kernel(bulk && aligned(shape.row_bytes | shape.source_bytes(), call.rows));
 }
 Kernel kernel_for(const core::CombineCall& call, bool bulk) {
-  return combine_kernel(bulk && aligned(call.header.shape.row_bytes, call.rows, call.out, call.biases[0], call.biases[1]));
+  return combine_kernel(
+      bulk && aligned(call.header.shape.row_bytes, call.rows, call.out, call.biases[0], call.biases[1]));
 }
 Kernel kernel_for(const core::BareCall& /*call*/, bool /*bulk*/) { return bare_kernel(); }
-Kernel kernel_for(const core::ScatterCall& call) { return scatter_kernel(aligned(call.row_bytes, call.rows, call.out)); }
-Kernel kernel_for(const core::SlabCall& call) { return slab_kernel(aligned(call.row_bytes, call.rows, call.out)); }
+Kernel kernel_for(const core::ScatterCall& call) {
+  return scatter_kernel(aligned(call.row_bytes, call.rows, call.out));
+}
+Kernel kernel_for(const core::SlabCall& call) {
+  return slab_kernel(aligned(call.row_bytes, call.rows, call.out));
+}
 Kernel kernel_for(const core::GatherCall& call) {
   return gather_kernel(aligned(call.row_bytes, call.rows, call.out, call.addends));
 }
@@ -37,11 +44,14 @@ struct Plan {
   bool starts_early = false;
 };
 
-Plan plan_of(const core::CountCall& call) { return {count_kernel(), 1, {.shared_bytes = core::table_bytes(call)}}; }
+Plan plan_of(const core::CountCall& call) {
+  return {count_kernel(), 1, {.shared_bytes = core::table_bytes(call)}};
+}
 
 Plan plan_of(const core::PlaceCall& call) {
   const i32 wanted = std::max(call.picks.count(), call.label_count) / kPlacerThreads;
-  return {place_kernel(), std::clamp(wanted, 1, core::kMaxStretches), {.shared_bytes = core::table_bytes(call)}};
+  return {
+      place_kernel(), std::clamp(wanted, 1, core::kMaxStretches), {.shared_bytes = core::table_bytes(call)}};
 }
 
 template <std::derived_from<core::RowCall> Call>
@@ -83,12 +93,14 @@ void enqueue(Plan plan, const void* call, Stream stream) {
 
 }  // namespace
 
-Launcher::Launcher(const cudaDeviceProp& properties, bool force_vector_copies) : sms_(properties.multiProcessorCount) {
+Launcher::Launcher(const cudaDeviceProp& properties, bool force_vector_copies)
+    : sms_(properties.multiProcessorCount) {
   constexpr i32 kStaticSharedBytes = 1024;  // room for the block scan's
   shared_bytes_ = static_cast<i32>(properties.sharedMemPerBlockOptin) - kStaticSharedBytes;
   for (const bool fast : {true, false}) {
     for (const Kernel kernel : {dispatch_kernel(fast), combine_kernel(fast), bare_kernel(), count_kernel(),
-                                tally_kernel(), place_kernel(), scatter_at_once_kernel(), scatter_kernel(fast), slab_kernel(fast), gather_kernel(fast)}) {
+                                tally_kernel(), place_kernel(), scatter_at_once_kernel(),
+                                scatter_kernel(fast), slab_kernel(fast), gather_kernel(fast)}) {
       check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes_),
             "load Ferry's kernels");
     }
@@ -108,7 +120,8 @@ void Launcher::launch(backend::AnyCall call, const backend::Target& target) cons
 }
 
 void Launcher::launch(backend::LocalCall call, Stream stream) const {
-  if (const auto* const* const which = std::get_if<const core::ScatterCall*>(&call)) return scatter(**which, stream);
+  if (const auto* const* const which = std::get_if<const core::ScatterCall*>(&call))
+    return scatter(**which, stream);
   std::visit([&](const auto* which) { enqueue(plan_of(*which), which, stream); }, call);
 }
 

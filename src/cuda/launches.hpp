@@ -9,8 +9,8 @@ namespace ferry::gpu {
 
 class Launcher {
  public:
-  // Loads every kernel on the current device. Loaded lazily, one would wait for the running ones, which may be
-  // waiting for it.
+  // Loads every kernel on the current device. Loaded lazily, one would wait for the running ones, which may
+  // be waiting for it.
   Launcher(const cudaDeviceProp& properties, bool force_vector_copies);
 
   void launch(backend::AnyCall call, const backend::Target& target) const;

@@ -89,7 +89,6 @@ class Mover {
     if (kBulk && lane_id() == 0 && bytes > 0) ptx::bulk_prefetch(row, bytes);
   }
 
-
   __device__ void fetch(const byte* row, i32 bytes) {
     load(1, bytes, [&](i32) { return Transfer{team_.buffer(), row}; });
   }

@@ -19,7 +19,8 @@ __global__ void __launch_bounds__(kPlacerThreads, 3)
 // A batch so small that a second launch would cost more than its bytes. A block numbers the picks of its own
 // tokens while their rows are on the way.
 __global__ void __launch_bounds__(kPlacerThreads, 1)
-    scatter_at_once(const __grid_constant__ core::ScatterCall call, const __grid_constant__ Geometry geometry) {
+    scatter_at_once(const __grid_constant__ core::ScatterCall call,
+                    const __grid_constant__ Geometry geometry) {
   using Block = Crew<kPlacerThreads, false>;
   Block crew(geometry);
   Porter<Vectors> porter(nullptr);
@@ -30,11 +31,12 @@ __global__ void __launch_bounds__(kPlacerThreads, 1)
   const bool busy = mine < geometry.block_tokens && token < call.items;
   core::Format::Span bytes{call.row_bytes, 0};
   if (busy) bytes = core::Format::cut(static_cast<i32>(warp % pieces), kPieceBytes, call.row_bytes);
-  const auto piece = core::take_token(porter, call, token, bytes);
 
   const i32 picks = call.place.picks.picks;
   auto* const rows = reinterpret_cast<i32*>(Block::tables() + geometry.table_bytes);
   core::Placer<Block> placer(crew, call.place, geometry.block_tokens * picks, rows);
+  placer.look_ahead();
+  const auto piece = core::take_token(porter, call, token, bytes);
   placer.place();
   if (busy) core::put_token(porter, call, token, bytes.first, piece, rows + mine * picks);
   placer.finish();
@@ -56,7 +58,8 @@ __global__ void __launch_bounds__(kPorterThreads, 4) move(const __grid_constant_
 
 template <class Call>
 Kernel mover_of(bool aligned) {
-  return {reinterpret_cast<const void*>(aligned ? &move<Call, Vectors> : &move<Call, Skewed>), kPorterThreads};
+  return {reinterpret_cast<const void*>(aligned ? &move<Call, Vectors> : &move<Call, Skewed>),
+          kPorterThreads};
 }
 
 }  // namespace

@@ -29,7 +29,8 @@ class Vectors {
 
   // It gives the bits of cpu/sum.hpp.
   template <Type type>
-  __device__ __forceinline__ static void sum(byte* out, const core::Term* terms, i32 count, i32 bytes, float factor) {
+  __device__ __forceinline__ static void sum(byte* out, const core::Term* terms, i32 count, i32 bytes,
+                                             float factor) {
     Accumulator<type> sums[kCount];
     for (const i32 index : core::below(count)) {
       const core::Term term = terms[index];
@@ -60,7 +61,8 @@ class Skewed {
   __device__ __forceinline__ void put(byte* row) const { vector_store(row, row_, bytes_); }
 
   template <Type type>
-  __device__ __forceinline__ static void sum(byte* out, const core::Term* terms, i32 count, i32 bytes, float factor) {
+  __device__ __forceinline__ static void sum(byte* out, const core::Term* terms, i32 count, i32 bytes,
+                                             float factor) {
     using Word = std::conditional_t<type == Type::float32, u32, u16>;
     for (const i32 i : core::Indices<i32>(lane_id(), bytes / size_of(type), kWarp)) {
       Accumulator<type> sum;
@@ -93,8 +95,10 @@ class Porter : public Warp {
     return {row, bytes, [](const uint4* vector) { return __ldcs(vector); }};
   }
 
-  __device__ __forceinline__ static void sum(byte* out, const core::Term* terms, i32 count, i32 bytes, Type type, float factor) {
-    core::with_float(type, [&]<Type kType>() { Piece::template sum<kType>(out, terms, count, bytes, factor); });
+  __device__ __forceinline__ static void sum(byte* out, const core::Term* terms, i32 count, i32 bytes,
+                                             Type type, float factor) {
+    core::with_float(type,
+                     [&]<Type kType>() { Piece::template sum<kType>(out, terms, count, bytes, factor); });
   }
 
   __device__ static void await_launch_before() { ptx::wait_for_last_kernel(); }

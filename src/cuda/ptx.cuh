@@ -30,6 +30,10 @@ __device__ inline void prefetch(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
+__device__ inline void prefetch_to_l1(const void* global) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
+}
+
 __device__ inline u64 evict_first() {
   u64 policy = 0;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
@@ -37,8 +41,12 @@ __device__ inline u64 evict_first() {
 }
 
 // Lets the stream's next kernel start, if it was launched to allow that. It then waits for this one to end.
-__device__ inline void release_next_kernel() { FERRY_SM90(asm volatile("griddepcontrol.launch_dependents;")); }
-__device__ inline void wait_for_last_kernel() { FERRY_SM90(asm volatile("griddepcontrol.wait;" ::: "memory")); }
+__device__ inline void release_next_kernel() {
+  FERRY_SM90(asm volatile("griddepcontrol.launch_dependents;"));
+}
+__device__ inline void wait_for_last_kernel() {
+  FERRY_SM90(asm volatile("griddepcontrol.wait;" :: : "memory"));
+}
 
 // An mbarrier that one thread arrives at, and that bulk loads report their bytes to.
 

@@ -14,6 +14,7 @@ struct Warp {
   __device__ static u32 vote(bool yes) { return __ballot_sync(kAllLanes, yes); }
   __device__ static u32 alike(i32 key) { return __match_any_sync(kAllLanes, key); }
   __device__ static void prefetch_word(const void* word) { ptx::prefetch(word); }
+  __device__ static void fetch_word(const void* word) { ptx::prefetch_to_l1(word); }
 };
 
 }  // namespace ferry::gpu

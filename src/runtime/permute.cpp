@@ -79,7 +79,8 @@ core::GroupBounds bounds_of(const Backend& backend, const Groups& groups, i32 ro
   return bounds;
 }
 
-void take_rows(core::RowCall& call, const Backend& backend, const ConstView& from, const View& to, Expect expect, i64 out_rows) {
+void take_rows(core::RowCall& call, const Backend& backend, const ConstView& from, const View& to,
+               Expect expect, i64 out_rows) {
   expect.dense_rows = true;
   call.rows = input(backend, from, expect);
   call.out = output(backend, to, {"the output", {from.type}, out_rows, from.columns, false, true});
@@ -87,8 +88,8 @@ void take_rows(core::RowCall& call, const Backend& backend, const ConstView& fro
 }
 
 // The output has two strides, and the shape given.
-core::ScaleCopy scales_of(const Backend& backend, const ScaledRows<ConstView>& from, const std::optional<View>& to,
-                          i64 out_rows, i64 out_columns) {
+core::ScaleCopy scales_of(const Backend& backend, const ScaledRows<ConstView>& from,
+                          const std::optional<View>& to, i64 out_rows, i64 out_columns) {
   if (from.scales.has_value() != to.has_value()) throw Objection("passed scales on only one side");
   if (!from.scales) return {};
   const Type type = from.scales->type;
@@ -101,9 +102,11 @@ core::ScaleCopy scales_of(const Backend& backend, const ScaledRows<ConstView>& f
 core::LocalPicks picks_of(const Backend& backend, const ToGroups& move) {
   const ConstView& view = move.picks;
   core::LocalPicks picks{integers(backend, view, "picks", kAny, kAny), static_cast<i32>(view.rows),
-                         picks_of("picks", view), move.first_expert, static_cast<i32>(move.groups.bounds.rows)};
+                         picks_of("picks", view), move.first_expert,
+                         static_cast<i32>(move.groups.bounds.rows)};
   check_range("the first expert", move.first_expert, 0, INT32_MAX);
-  if ((view.rows > 1 && view.row_stride != view.columns) || (view.rows > 0 && view.columns > 1 && view.column_stride != 1))
+  if ((view.rows > 1 && view.row_stride != view.columns) ||
+      (view.rows > 0 && view.columns > 1 && view.column_stride != 1))
     throw Objection("passed picks with gaps");
   picks.ids.column_stride = size_of(view.type);
   return picks;
@@ -115,16 +118,20 @@ core::ScatterCall call_of(const Backend& backend, const ToGroups& move) {
   place.picks = picks_of(backend, move);
   call.items = place.picks.tokens;
   take_rows(call, backend, move.from.rows, move.to.rows, {.name = "rows", .rows = call.items}, kAny);
-  call.scales = scales_of(backend, move.from, move.to.scales, move.to.rows.rows, move.from.scales ? move.from.scales->columns : 0);
+  call.scales = scales_of(backend, move.from, move.to.scales, move.to.rows.rows,
+                          move.from.scales ? move.from.scales->columns : 0);
   place.places = integers_out(backend, move.places, "places", call.items, place.picks.picks);
-  if (call.items > 0 && place.places.data == place.picks.ids.data) throw Objection("passed one array for the picks and their places");
+  if (call.items > 0 && place.places.data == place.picks.ids.data)
+    throw Objection("passed one array for the picks and their places");
   place.labels = integers_out(backend, move.labels, "labels", kAny, 1);
   place.label_count = move.labels ? rows_of("labels", *move.labels) : 0;
   const i32 rows = rows_of("the output", move.to.rows);
   place.groups = bounds_of(backend, move.groups, move.labels ? std::min(rows, place.label_count) : rows);
   place.ends = integers_out(backend, move.ends, "ends", place.groups.experts, 1);
-  if (const i64 words = Permuter::scratch_words(place.picks.count(), place.groups.experts); words > 0 && move.scratch) {
-    place.tallies = reinterpret_cast<i32*>(output(backend, *move.scratch, {"scratch", {Type::int32}, words, 1, true}).data);
+  if (const i64 words = Permuter::scratch_words(place.picks.count(), place.groups.experts);
+      words > 0 && move.scratch) {
+    place.tallies = reinterpret_cast<i32*>(
+        output(backend, *move.scratch, {"scratch", {Type::int32}, words, 1, true}).data);
     if (move.scratch->row_stride != 1) throw Objection("passed scratch with gaps");
   }
   return call;
@@ -149,7 +156,8 @@ core::GatherCall call_of(const Backend& backend, const ToTokens& move) {
   call.type = move.rows.type;
   call.ids = move.picks ? integers(backend, move.picks, "picks", tokens, call.picks) : call.places;
   call.weights = input(backend, move.weights, {"weights", {Type::float32}, tokens, call.picks});
-  call.addends = input(backend, move.addends, {"addends", {call.type}, tokens * call.picks, move.rows.columns, false, true});
+  call.addends = input(backend, move.addends,
+                       {"addends", {call.type}, tokens * call.picks, move.rows.columns, false, true});
   call.factor = move.factor;
   return call;
 }
@@ -186,7 +194,8 @@ core::SlabCall call_of(const Backend& backend, const ToSlabs& move) {
 
 core::SlabCall call_of(const Backend& backend, const FromSlabs& move) {
   core::SlabCall call = between_slabs(backend, move.groups, rows_of("the output", move.out), move.slab_rows);
-  const Expect slabs{"rows", move.weights ? kFloats : std::initializer_list<Type>{}, call.groups.experts * move.slab_rows};
+  const Expect slabs{"rows", move.weights ? kFloats : std::initializer_list<Type>{},
+                     call.groups.experts * move.slab_rows};
   take_rows(call, backend, move.rows, move.out, slabs, kAny);
   call.weights = input(backend, move.weights, {"weights", {Type::float32}, move.out.rows, 1, true});
   call.type = move.rows.type;
