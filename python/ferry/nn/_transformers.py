@@ -59,5 +59,5 @@ def shard(model: Model, group: Group, *, max_tokens: int = 0) -> Model:
     for name, experts in found.items():
         model.set_submodule(name, _layer_of(experts, group, max_tokens))
     if hasattr(model, "generate") and dist.is_initialized():
-        vars(model)["generate"] = functools.partial(vars(model).get("generate", model.generate), synced_gpus=True)  # type: ignore[arg-type]
+        vars(model)["generate"] = functools.partial(vars(model).get("generate", model.generate), synced_gpus=True)
     return model

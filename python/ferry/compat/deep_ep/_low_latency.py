@@ -50,7 +50,7 @@ def _hook_of(pending: _core.Hook | None, stream: int) -> Hook | None:
 def _as_nvfp4(got: _core.Dispatched) -> tuple[torch.Tensor, torch.Tensor]:
     """As FlashInfer's masked GEMM takes them: [R * T, H / 2, L] and [32, 4, R * T / 128, 4, H / 64, L]."""
     assert got.scales is not None
-    scales = got.scales.view(torch.float8_e4m3fn).unflatten(-1, (4, 4))
+    scales = got.scales[..., None].view(torch.float8_e4m3fn)
     return got.rows.permute(1, 2, 0), scales.permute(3, 4, 1, 5, 2, 0)
 
 
