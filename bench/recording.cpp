@@ -107,13 +107,17 @@ Tensor from_safetensors(std::string_view file, std::string& layer, Recording& re
   if (names.empty()) fail("it has no tensor of int32 or int64");
   // In this order, layer 10 comes after layer 9.
   std::ranges::stable_sort(names, {}, &std::string::size);
+  // Only a name says which tensor is meant. A number is one of its parts, as in "model.layers.3.mlp".
+  const auto meant = [&](const std::string& name) {
+    return ("." + name + ".").find("." + layer + ".") != std::string::npos;
+  };
   auto name = std::ranges::find(names, layer);
   if (name == names.end()) {
-    const std::int64_t index = layer.empty() ? 0 : number_in(layer);
-    if (index < 0 || index >= std::ssize(names))
-      fail("it has no layer {}, only {}", layer, fmt::join(names, ", "));
-    name = names.begin() + index;
+    if (!layer.empty() && std::ranges::count_if(names, meant) != 1)
+      fail("--layer {} does not name one of {}", layer, fmt::join(names, ", "));
+    name = layer.empty() ? names.begin() : std::ranges::find_if(names, meant);
   }
+  recording.name = *name;
   layer.clear();
   const auto fact = [&](const char* which) {
     const std::int64_t value = facts.is_object() ? number_in(facts.value(*name + which, "")) : 0;

@@ -35,11 +35,11 @@ std::string as_table(const Workload& w, const Results& results) {
       "GB/s\n"
       "a rank has {:.0f} MiB of staging and up to {:.0f} MiB of pool; every element matched the "
       "reference\n\n",
-      w.recording.empty() ? w.preset : w.recording, w.ranks, w.tokens, w.hidden, w.experts, w.picks,
-      w.skew > 1 ? fmt::format(", skew {:g}", w.skew) : "", w.graph ? ", as a graph" : "",
-      gpu ? fmt::format("{} x ", results.gpus) : "", results.hardware, results.sms, gpu ? "SMs" : "threads",
-      results.copy_bytes_per_second / 1e9, mebibytes(results.memory.staging),
-      mebibytes(results.memory.pool_mapped));
+      w.recording.empty() ? w.preset : w.recording + (w.layer.empty() ? "" : ", " + w.layer), w.ranks,
+      w.tokens, w.hidden, w.experts, w.picks, w.skew > 1 ? fmt::format(", skew {:g}", w.skew) : "",
+      w.graph ? ", as a graph" : "", gpu ? fmt::format("{} x ", results.gpus) : "", results.hardware,
+      results.sms, gpu ? "SMs" : "threads", results.copy_bytes_per_second / 1e9,
+      mebibytes(results.memory.staging), mebibytes(results.memory.pool_mapped));
   const bool compared = results.lines.back().layout == "mpi";
   text += fmt::format("{:<9} {:<22} {:>10} {:>8} {:>8} {:>9}{}\n", "layout", "call", "us", "GB/s", "ceiling",
                       "link MB", compared ? "  over MPI" : "");
@@ -56,6 +56,7 @@ std::string as_table(const Workload& w, const Results& results) {
 std::string as_json(const Workload& w, const Results& results) {
   nlohmann::ordered_json json{{"preset", w.preset},
                               {"recording", w.recording},
+                              {"layer", w.layer},
                               {"ranks", w.ranks},
                               {"tokens", w.tokens},
                               {"hidden", w.hidden},

@@ -156,6 +156,11 @@ void take_recording(Workload& w, int usual_ranks, int most_tokens) try {
   if (least < -1 || most >= w.experts || most < 0)
     throw std::runtime_error(
         fmt::format("its ids are {} to {}; expected -1 to {}, and not only -1", least, most, w.experts - 1));
+  constexpr int kPlausibleRanks = 64;
+  if (w.ranks == 0 && recording.ranks > kPlausibleRanks)
+    throw std::runtime_error(
+        fmt::format("its shape gives {} ranks; pass --ranks if that is meant", recording.ranks));
+  if (!recording.name.empty()) w.layer = recording.name;
   settle(w.hidden, recording.hidden);
   settle(w.ranks, recording.ranks > 0 ? recording.ranks : usual_ranks);
   w.picks = recording.picks;

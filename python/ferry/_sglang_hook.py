@@ -57,7 +57,9 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
 
 def install() -> None:
-    if _KERNELS in sys.modules:
+    if getattr(getattr(sys.modules.get(_KERNELS), "__spec__", None), "_initializing", False):
+        logging.getLogger("ferry").warning("ferry: SGLang keeps its permutes; import deep_ep before %s", _KERNELS)
+    elif _KERNELS in sys.modules:
         _replace_in(sys.modules[_KERNELS])
     else:
         sys.meta_path.insert(0, _AfterImport())

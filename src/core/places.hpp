@@ -94,7 +94,9 @@ class Placer {
     }
     crew_.scan(starts_, experts_ + 1);
     for (const i32 expert : by_thread(crew_, experts_)) {
-      // A sum that has wrapped comes after a group that is reported.
+      // The sum cannot wrap without passing this.
+      if (static_cast<u32>(starts_[expert + 1]) > kMaxPermuteRows)
+        call_.report(Fault::small_array, expert, Fault::kMost, groups.rows);
       const i32 left = starts_[expert] < 0 ? 0 : std::max(groups.rows - starts_[expert], 0);
       if (rooms_[expert] <= left) continue;
       call_.report(Fault::small_array, expert, i64{starts_[expert]} + rooms_[expert], groups.rows);

@@ -62,9 +62,10 @@ struct Minifloat {
            (magnitude - kRebias + (1U << (kDropped - 1)) - 1 + (magnitude >> kDropped & 1U)) >> kDropped;
   }
 
-  // Of a code with no sign. Scaling moves the exponent's bias, and normalizes subnormals on the way.
+  // Of a code with no sign. It takes no subnormal float, which a CPU may be set to flush.
   FERRY_HD static float decode(u32 code) {
-    return std::bit_cast<float>(code << kDropped) * std::bit_cast<float>(kRebias + 127 * kOne);
+    if (code >> kMantissa != 0) return std::bit_cast<float>((code << kDropped) + kRebias);
+    return static_cast<float>(code) * std::bit_cast<float>(kRebias + kOne - kMantissa * kOne);
   }
 
  private:

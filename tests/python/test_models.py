@@ -147,6 +147,22 @@ def test_the_layer_trains_in_bfloat16(rank, max_tokens, ids):
     assert all(parameter.grad.isfinite().all() for parameter in layer.parameters())
 
 
+@ranks(2)
+def test_only_the_experts_train_and_a_rank_has_none(rank):
+    with ferry.Group() as group:
+        up, down = (torch.ones(1 - rank, 16, 17, device=DEVICE)[..., :16] for _ in range(2))
+        layer = ferry.nn.MoE(group, 1, up, down, activation=torch.nn.PReLU(device=DEVICE), max_tokens=16)
+        torch.use_deterministic_algorithms(True, warn_only=True)  # new tensors hold NaN
+        x, picks = torch.ones(16, device=DEVICE), torch.zeros(1, dtype=torch.int64, device=DEVICE)
+        with ferry.nn.record(layer) as recording:
+            out = torch.utils.checkpoint.checkpoint(layer, x, picks, x[:1], use_reentrant=False)
+            out.sum().backward()
+    assert out.tolist() == [256] * 16
+    assert recording.picks[""].tolist() == [[0]]
+    assert (layer.up.grad == 32).all()
+    assert layer.activation.weight.grad == 0
+
+
 @gpu_only
 @ranks(2)
 def test_the_layer_in_a_graph(rank):
@@ -160,7 +176,7 @@ def test_the_layer_in_a_graph(rank):
 
 
 @ranks(1)
-def test_what_cannot_be_sharded_is_left_whole(rank):
+def test_what_cannot_be_sharded_is_left_whole(rank, tmp_path):
     model = build("mixtral")
     model.model.layers[1].mlp.experts.register_buffer("down_proj_scale", torch.ones(2))
     before = list(model.state_dict())
@@ -172,6 +188,8 @@ def test_what_cannot_be_sharded_is_left_whole(rank):
             ferry.nn.shard(torch.nn.Linear(2, 2), group)
         with pytest.raises(ferry.InvalidArgument, match="is sharded already"):
             ferry.nn.shard(ferry.nn.shard(build("mixtral"), group), group)
+        with pytest.raises(ferry.InvalidArgument, match="save each rank's state_dict"):
+            ferry.nn.shard(build("mixtral"), group).save_pretrained(tmp_path)
         with pytest.raises(ferry.InvalidArgument, match=r"up has shape \[3, 4, 4\].* 4 experts"):
             ferry.nn.MoE(group, 4, torch.ones(3, 4, 4), torch.ones(4, 4, 2))
 

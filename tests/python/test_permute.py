@@ -159,6 +159,10 @@ def test_what_is_too_small_is_reported_and_never_written_past(rank, from_psum):
         reported("permute: ", lambda wild=wild: case.scatter(short, from_psum, sizes.new_tensor(wild)))
         untouched(whole.rows[rows:])
 
+    wrapping, used = sizes.new_tensor([2**30 - 2**17] * 4 + [2**19, 4]), sizes.new_tensor([0, 0, 0, 0, 0, 4])
+    inputs = (case.x[:1], case.scales[:1], case.ids.new_tensor([[5, -1, -1, -1]]), wrapping, used)
+    reported("or more", lambda: sglang.ep_scatter(*inputs, *list(vars(short).values())[:-1], short.index[:1]))
+
 
 def weighted_sum(rows, index, weights, factor=1.0):
     """In pick order. Products of these types are exact in FP64, so this rounds as a fused multiply-add does."""

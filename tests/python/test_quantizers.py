@@ -127,6 +127,16 @@ def test_nvfp4_rounds_ties_to_even_and_comes_back_close(rank):
     assert got.scales.view(torch.float8_e4m3fn).float().tolist() == [[8, 0, 0, 0]]
 
 
+@ranks(1)
+def test_nvfp4_where_the_cpu_flushes_subnormals(rank):
+    batch = noisy([5], 256, experts=2, picks=1)
+    batch.all_x[0] /= 4096
+    batch.x = batch.all_x[0].to(DEVICE)
+    torch.set_flush_denormal(True)
+    with ferry.Group(sms=1) as group:
+        check(group, batch, "nvfp4", None)
+
+
 @pytest.mark.parametrize("hook", [False, True])
 @ranks(2)
 def test_use_nvfp4_under_deep_ep(rank, hook):

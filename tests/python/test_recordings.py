@@ -77,7 +77,7 @@ def test_bench_takes_any_form_of_picks(tmp_path):
 
     path = tmp_path / "picks.safetensors"
     save_file({"layer.10": other.astype("int32"), "layer.9": PICKS, "a": PICKS.astype("float32")}, path)
-    for flags, crossed in (((), 3), (("--layer", "layer.10"), 6), (("--layer", "1"), 6)):
+    for flags, crossed in (((), 3), (("--layer", "layer.10"), 6), (("--layer", "10"), 6)):
         assert replayed(path, "--experts", "4", *flags)[-1] == crossed
 
 
@@ -109,3 +109,5 @@ def test_bench_says_what_is_wrong_with_a_file(tmp_path):
         assert ("cut short" if size else "empty") in complaint()
     path.write_text("0,1\n2,3\n")
     assert "neither .npy nor safetensors" in complaint()
+    save_file({"layer.3": PICKS, "layer.4": PICKS}, path)
+    assert "--layer 1 does not name one of layer.3, layer.4" in complaint("--layer", "1")

@@ -21,18 +21,28 @@ def swiglu(rows: Tensor) -> Tensor:
 
 def _grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """Rows past the last end hold anything."""
-    if weight.numel() and len(rows) and all(size * rows.itemsize % _GEMM_BYTES == 0 for size in weight.shape[1:]):
-        return functional.grouped_mm(rows, weight.mT, offs=ends)
+    whole = all(size * rows.itemsize % _GEMM_BYTES == 0 for size in weight.shape[1:])
+    if weight.numel() and len(rows) and whole:
+        return functional.grouped_mm(rows, weight.contiguous().mT, offs=ends)
     *groups, tail = rows.tensor_split(ends.tolist())
     products = [group @ matrix.T for group, matrix in zip(groups, weight, strict=True)]
-    return torch.cat([*products, tail.new_zeros(len(tail), weight.shape[1])])
+    # The empty sum keeps a rank that has no expert in the backward pass.
+    return torch.cat([*products, tail.new_zeros(len(tail), weight.shape[1]) + weight[:0].sum()])
+
+
+def _in_use(rows: Tensor, experts: Tensor) -> Tensor:
+    """A row that holds no token may hold NaN, and so may its gradient."""
+    return torch.where(experts[:, None] >= 0, rows, 0)
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
 
 
 def _with_bias(rows: Tensor, bias: Tensor | None, experts: Tensor) -> Tensor:
     if bias is None or not len(bias):
         return rows
-    # A row that holds no token may hold NaN, and so may its gradient.
-    return rows + torch.where(experts[:, None] >= 0, bias[experts], 0)
+    return rows + _in_use(bias[experts], experts)
 
 
 class MoE(nn.Module):
@@ -95,14 +105,14 @@ class MoE(nn.Module):
             picks: [..., K] expert ids, -1 for none.
             weights: [..., K].
         """
-        tokens = x.flatten(0, -2)
+        tokens = as_rows(x)
         if torch.is_autocast_enabled(x.device.type):
             tokens = tokens.to(torch.get_autocast_dtype(x.device.type))
         alignment = _GEMM_BYTES // tokens.itemsize
         got = self.group.dispatch(
             tokens.contiguous(),
-            picks.flatten(0, -2),
-            weights.flatten(0, -2).float(),
+            as_rows(picks),
+            as_rows(weights).float(),
             num_experts=self.num_experts,
             alignment=alignment,
             max_tokens=self.max_tokens,
@@ -116,7 +126,11 @@ class MoE(nn.Module):
         dtype = got.rows.dtype
         ends = (got.route.expert_ends + alignment - 1) // alignment * alignment
         inner = _with_bias(_grouped_linear(got.rows, self.up.to(dtype), ends), self.up_bias, got.experts)
-        outer = _grouped_linear(self.activation(inner).to(dtype), self.down.to(dtype), ends)
+        if self.max_tokens and torch.is_grad_enabled():  # the activation may have parameters
+            inner = _in_use(self.activation(_in_use(inner, got.experts)), got.experts)
+        else:
+            inner = self.activation(inner)
+        outer = _grouped_linear(inner.to(dtype), self.down.to(dtype), ends)
         return _with_bias(outer, self.down_bias, got.experts).to(dtype)
 
     def extra_repr(self) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ferry._errors import InvalidArgument
-from ferry.nn._layer import MoE, layers_of
+from ferry.nn._layer import MoE, as_rows, layers_of
 
 
 def _on_first_rank(layer: MoE, picks: Tensor) -> Tensor:
@@ -68,8 +68,10 @@ class Recording:
         _write(path, picks, facts)
 
     def _note(self, layer: MoE, positional: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        if torch._C._current_graph_task_id() != -1:  # a checkpoint repeats the call
+            return
         picks = positional[1] if len(positional) > 1 else keywords["picks"]
-        self._calls[layer].append(picks.flatten(0, -2).to(torch.int32, copy=True))
+        self._calls[layer].append(as_rows(picks).to(torch.int32, copy=True))
 
 
 @contextlib.contextmanager

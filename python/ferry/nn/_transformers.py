@@ -1,7 +1,7 @@
 """Shards a Hugging Face transformers model. It reads the model's attributes, and imports nothing of that library."""
 
 import functools
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -43,6 +43,10 @@ def _layer_of(experts: Any, group: Group, max_tokens: int) -> MoE:
     return MoE(group, count, activation=activation, max_tokens=max_tokens, **weights).train(experts.training)
 
 
+def _refuse_to_save(*arguments: object, **options: object) -> NoReturn:
+    raise InvalidArgument("ferry: from_pretrained could not load a sharded model; save each rank's state_dict")
+
+
 def shard(model: Model, group: Group, *, max_tokens: int = 0) -> Model:
     """Replaces each layer's experts, in place, with an `MoE` that holds this rank's. It involves no peer.
 
@@ -58,6 +62,8 @@ def shard(model: Model, group: Group, *, max_tokens: int = 0) -> Model:
         _check(name, experts)
     for name, experts in found.items():
         model.set_submodule(name, _layer_of(experts, group, max_tokens))
+    if hasattr(model, "save_pretrained"):
+        vars(model)["save_pretrained"] = _refuse_to_save
     if hasattr(model, "generate") and dist.is_initialized():
         vars(model)["generate"] = functools.partial(vars(model).get("generate", model.generate), synced_gpus=True)
     return model
