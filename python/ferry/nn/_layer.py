@@ -26,8 +26,8 @@ def _grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         return functional.grouped_mm(rows, weight.contiguous().mT, offs=ends)
     *groups, tail = rows.tensor_split(ends.tolist())
     products = [group @ matrix.T for group, matrix in zip(groups, weight, strict=True)]
-    # The empty sum keeps a rank that has no expert in the backward pass.
-    return torch.cat([*products, tail.new_zeros(len(tail), weight.shape[1]) + weight[:0].sum()])
+    # The empty sums keep a rank that has no expert in the backward pass.
+    return torch.cat([*products, tail.new_zeros(len(tail), weight.shape[1]) + weight[:0].sum() + tail[:0].sum()])
 
 
 def _in_use(rows: Tensor, experts: Tensor) -> Tensor:
