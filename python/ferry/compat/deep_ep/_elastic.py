@@ -73,7 +73,6 @@ class _Buffer:
         self.num_ranks = self.num_scaleup_ranks = self.num_nvlink_ranks = self._transport.ranks
         self.num_scaleout_ranks = self.num_rdma_ranks = 1
         self.scaleout_rank_idx = 0
-        self._estimated_sms = self.get_theoretical_num_sms(0, 0)
 
     def destroy(self) -> None:
         self._transport.close()
@@ -157,7 +156,7 @@ class _Buffer:
         if handle is None:
             sync = sync is None or bool(sync)
             routing = self._routing(topk_idx, *shape, sync, bool(expand))
-            num_sms = num_sms or self._estimated_sms
+            num_sms = num_sms or self.get_theoretical_num_sms(0, 0)
         else:
             self._check_cached(handle, topk_idx, shape, sync, expand)
             route, expand, num_sms = handle._current_route(), handle.do_expand, num_sms or handle.num_sms
