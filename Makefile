@@ -10,7 +10,7 @@ PYTHON ?= $(VENV)/bin/python
 CTEST = ctest --output-on-failure --no-tests=error
 PYTEST = env PYTHONPATH=$(abspath $(BUILD))/site $(PYTHON) -m pytest
 
-.PHONY: build python run test test-gpu test-clients test-package memcheck tsan asan lint format install clean
+.PHONY: build python run test test-gpu test-clients test-package test-model memcheck tsan asan lint format install clean
 
 build:
 	@tools/install-packages build
@@ -52,6 +52,10 @@ test-clients: python
 test-package: $(filter $(VENV)/%,$(PYTHON))
 	@tools/install-packages build
 	$(PYTHON) -m pytest tests/package
+
+test-model:
+	@tools/install-packages model
+	tests/model/check
 
 memcheck: build
 	FERRY_REQUIRE_GPU=1 tools/memcheck $(BUILD)/ferry-tests

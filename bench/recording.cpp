@@ -4,7 +4,6 @@
 #include <fmt/ranges.h>
 
 #include <charconv>
-#include <cstring>
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <regex>
@@ -31,7 +30,7 @@ std::string_view cut(std::string_view bytes, std::uint64_t first, std::uint64_t 
 template <class Integer>
 Integer integer_at(std::string_view bytes, std::uint64_t offset) {
   Integer value{};
-  std::memcpy(&value, cut(bytes, offset, sizeof value).data(), sizeof value);
+  cut(bytes, offset, sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
   return value;
 }
 
@@ -106,7 +105,7 @@ Tensor from_safetensors(std::string_view file, std::string& layer, Recording& re
   }
   if (names.empty()) fail("it has no tensor of int32 or int64");
   // In this order, layer 10 comes after layer 9.
-  std::ranges::stable_sort(names, {}, &std::string::size);
+  std::ranges::sort(names, {}, [](const std::string& name) { return std::pair(name.size(), name); });
   // Only a name says which tensor is meant. A number is one of its parts, as in "model.layers.3.mlp".
   const auto meant = [&](const std::string& name) {
     return ("." + name + ".").find("." + layer + ".") != std::string::npos;

@@ -21,6 +21,7 @@ endfunction()
 
 find_package(Threads REQUIRED)
 ferry_require(fmt 9 fmtlib/fmt 10.2.1 SETTINGS FMT_INSTALL)
+ferry_require(nlohmann_json 3.10 nlohmann/json v3.11.3)
 ferry_require(hwy 1.0.3 google/highway 1.2.0
               SETTINGS HWY_ENABLE_CONTRIB HWY_ENABLE_EXAMPLES HWY_ENABLE_INSTALL HWY_ENABLE_TESTS)
 if(NOT TARGET hwy::hwy)
@@ -29,7 +30,6 @@ endif()
 
 if(FERRY_BUILD_PROGRAMS)
   ferry_require(CLI11 2.1 CLIUtils/CLI11 v2.4.2)
-  ferry_require(nlohmann_json 3.10 nlohmann/json v3.11.3)
   set(MPI_CXX_SKIP_MPICXX ON)
   find_package(MPI QUIET COMPONENTS CXX)
 endif()

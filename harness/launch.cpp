@@ -27,12 +27,13 @@ pid_t start(const std::function<int()>& body) {
   std::exit(body());  // NOLINT(concurrency-mt-unsafe): its other threads have ended
 }
 
-// The child's exit code, or -1 if a signal ended it.
-int finish(pid_t child) {
+// The child's exit code, or -1 if it ended in another way than expected.
+int finish(pid_t child, bool killed = false) {
   int status = 0;
   while (::waitpid(child, &status, 0) < 0 && errno == EINTR) {
   }
-  if (WIFEXITED(status)) return WEXITSTATUS(status);
+  if (WIFEXITED(status)) return killed ? -1 : WEXITSTATUS(status);
+  if (killed && WTERMSIG(status) == SIGKILL) return 0;
   fmt::print(stderr, "process {} was ended by signal {}\n", child, WTERMSIG(status));
   return -1;
 }
@@ -63,7 +64,7 @@ int run_threads(int ranks, const std::function<bool(const Membership&)>& body) {
 
 }  // namespace
 
-bool launch(int ranks, Ranks kind, const std::function<bool(const Membership&)>& body) {
+bool launch(int ranks, Ranks kind, const std::function<bool(const Membership&)>& body, int killed) {
   if (kind == Ranks::threads) return finish(start([&] { return run_threads(ranks, body); })) == 0;
 
   const std::string address = fmt::format("@ferry-launch-{}-{}", ::getpid(), std::random_device()());
@@ -74,7 +75,7 @@ bool launch(int ranks, Ranks kind, const std::function<bool(const Membership&)>&
         [&] { return succeeds(rank, [&] { return body(rendezvous(address, rank, ranks)); }) ? 0 : 1; }));
   }
   bool ok = true;
-  for (const pid_t child : children) ok &= finish(child) == 0;
+  for (int rank = 0; rank < ranks; ++rank) ok &= finish(children[rank], rank == killed) == 0;
   return ok;
 }
 

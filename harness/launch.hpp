@@ -15,7 +15,8 @@ enum class Ranks : std::uint8_t { threads, processes };
 //
 // Ranks always run in children of the caller. CUDA does not survive a fork, so the caller itself never
 // touches it, and can launch again.
-bool launch(int ranks, Ranks kind, const std::function<bool(const Membership&)>& body);
+// The process of rank `killed` must end by SIGKILL instead.
+bool launch(int ranks, Ranks kind, const std::function<bool(const Membership&)>& body, int killed = -1);
 
 // `ferry::cuda_devices`, asked in a child.
 int count_gpus();

@@ -15,16 +15,18 @@ add_library(ferry_objects OBJECT
   runtime/messages.cpp
   runtime/permute.cpp
   runtime/pool.cpp
+  runtime/recorder.cpp
   runtime/rendezvous.cpp
   runtime/roster.cpp
   runtime/routes.cpp
   runtime/scales.cpp
+  runtime/timeouts.cpp
   runtime/turn.cpp
   runtime/watchdog.cpp)
 # Highway includes it again for each instruction set.
 set_source_files_properties(cpu/sum.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(ferry_objects PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(ferry_objects PUBLIC fmt::fmt hwy::hwy Threads::Threads)
+target_link_libraries(ferry_objects PUBLIC fmt::fmt hwy::hwy nlohmann_json::nlohmann_json Threads::Threads)
 set_target_properties(ferry_objects PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden
                                                VISIBILITY_INLINES_HIDDEN ON)
 

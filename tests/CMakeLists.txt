@@ -4,6 +4,7 @@ include(GoogleTest)
 add_executable(ferry-tests
   fixture.cpp
   adapters_test.cpp
+  chaos_test.cpp
   determinism_test.cpp
   failures_test.cpp
   graphs_test.cpp

@@ -1,5 +1,6 @@
 // A rank that does not come is named, and the device stays usable.
 #include <future>
+#include <thread>
 
 #include "tests/fixture.hpp"
 
@@ -8,12 +9,6 @@ namespace {
 
 using namespace std::chrono_literals;
 using testing::AllOf;
-
-void expect_device_to_work(Rank& r) {
-  const Array array = r.machine->array(Type::byte, 1 << 20, 1);
-  r.machine->fill(array.data, std::byte{7}, array.rows);
-  EXPECT_EQ(r.machine->download<char>(array), std::vector<char>(array.rows, 7));
-}
 
 TEST_P(Suite, ARankThatNeverCalls) {
   run(4, [](Rank& r) {
@@ -26,7 +21,9 @@ TEST_P(Suite, ARankThatNeverCalls) {
     if (r.rank != 2) {
       const auto dispatch = [&] { group.dispatch(trial.tokens(), trial.routing(), r.launch()); };
       const std::string text = r.failure_of<Timeout>(group, 2, dispatch);
-      EXPECT_THAT(text, HasSubstr("dispatch 1 timed out: rank 2 did not make the call within 2 s"));
+      EXPECT_THAT(text, HasSubstr("dispatch 1 timed out: rank 2 did not make the call"));
+      // The first rank to reach the deadline ends the others' waits.
+      EXPECT_THAT(text, testing::ContainsRegex("call (within 2 s|before another rank gave up); FATAL"));
       EXPECT_EQ(heard.get_future().get(), 2);
       EXPECT_EQ(r.log(), text + "\n");
       EXPECT_EQ(r.failure_of<Timeout>(group, 2, dispatch), text);
@@ -154,6 +151,82 @@ TEST_P(GpuOnly, AProgramThatOnlyReplaysHearsOfATimeout) {
       expect_device_to_work(r);
     }
     r.barrier();
+  });
+}
+
+// What `call` throws, at once or when the device has run it.
+Timeout timeout_of(Rank& r, Group& group, const std::function<void()>& call) {
+  try {
+    call();
+    r.machine->synchronize();
+    group.check();
+  } catch (const Timeout& timeout) {
+    return timeout;
+  }
+  throw std::runtime_error("the call did not time out");
+}
+
+TEST_P(Suite, ATimeoutRecordsEveryMissingRank) {
+  run(3, [](Rank& r) {
+    r.options.preface = [](const TimeoutRecord& record) { return record.phase + "! "; };
+    Group group = r.group();
+    Trial trial(scattered({5, 5, 5}, 9, 2), group, *r.machine);
+    trial.round_trip(r.launch());
+    r.barrier();
+    if (r.rank == 0) {
+      group.set_timeout(300ms);
+      const Timeout timeout = timeout_of(r, group, [&] { group.barrier(r.launch()); });
+      const TimeoutRecord& record = *timeout.record();
+      EXPECT_EQ(
+          std::tie(record.rank, record.operation, record.sequence, record.phase, record.file, record.limit),
+          std::make_tuple(0, "barrier", 3U, "headers", "src/core/handshake.hpp", 300ms));
+      EXPECT_GE(record.waited, record.limit);
+      ASSERT_EQ(record.missing.size(), 2);
+      EXPECT_EQ(record.missing[0].rank + record.missing[1].rank, 3);
+      EXPECT_THAT(timeout.what(),
+                  AllOf(testing::StartsWith("headers! ferry: rank 0: barrier 3 timed out: rank "),
+                        HasSubstr(fmt::format("of 0.3 for headers at {}:{}.", record.file, record.line)),
+                        HasSubstr("rank 1 (alive but late; finished combine 2; headed is 2, expected 3)"),
+                        HasSubstr("rank 2 (alive but late; finished combine 2; headed is 2, expected 3)")));
+    }
+    r.barrier();
+  });
+}
+
+TEST_P(Suite, ADeadlineChangesUnderARunningCallAndThePeersHear) {
+  run(3, [](Rank& r) {
+    r.options.timeout = 1h;
+    Group group = r.group();
+    EXPECT_THROW(group.set_timeout(0ms), InvalidArgument);
+    const auto graph = r.machine->capture([&] { group.barrier(r.launch()); });
+    r.barrier();
+    const std::jthread changer([&] {
+      std::this_thread::sleep_for(100ms);
+      if (r.rank == 0) group.set_timeout(200ms);
+    });
+    if (r.rank != 2) {
+      const Timeout timeout = timeout_of(r, group, graph);
+      EXPECT_EQ(timeout.culprit(), 2);
+      EXPECT_THAT(timeout.what(), HasSubstr(r.rank == 0 ? "within 0.2 s" : "before another rank gave up"));
+    }
+    r.barrier();
+  });
+}
+
+// F6
+TEST_P(Suite, TheStatisticsNameALateRank) {
+  run(3, [](Rank& r) {
+    Group group = r.group();
+    for (int call = 0; call < 100; ++call) {
+      r.barrier();
+      if (r.rank == 1) std::this_thread::sleep_for(5ms);
+      group.barrier(r.launch());
+      r.machine->synchronize();
+    }
+    const std::vector<Traffic> traffic = group.traffic();
+    if (r.rank == 1) return;
+    EXPECT_GT(traffic[1].waited_ns, 100 * 2'500'000);
+    EXPECT_LT(traffic[2 - r.rank].waited_ns, traffic[1].waited_ns / 2);
   });
 }
 

@@ -73,6 +73,12 @@ void Suite::run(int ranks, const std::function<void(Rank&)>& body) {
   }));
 }
 
+void expect_device_to_work(Rank& r) {
+  const Array array = r.machine->array(Type::byte, 1 << 20, 1);
+  r.machine->fill(array.data, std::byte{7}, array.rows);
+  EXPECT_EQ(r.machine->download<char>(array), std::vector<char>(array.rows, 7));
+}
+
 Scenario scattered(const std::vector<int>& tokens, int experts, int picks, std::int64_t seed, double none) {
   Scenario scenario{.experts = experts, .picks = picks, .seed = seed};
   for (const int count : tokens) {

@@ -86,6 +86,9 @@ class GpuOnly : public Suite {};
 // Tests of what only a CPU can do.
 class CpuOnly : public Suite {};
 
+// Runs something that has nothing to do with Ferry.
+void expect_device_to_work(Rank& r);
+
 // Rank r has `tokens[r]` tokens. Each pick is -1 with probability `none`, or else any expert, even twice.
 Scenario scattered(const std::vector<int>& tokens, int experts, int picks, std::int64_t seed = 1,
                    double none = 0.1);

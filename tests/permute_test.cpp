@@ -14,7 +14,7 @@ using testing::ElementsAre;
 // Every token picks expert 11 and one of 10 and 12, which is another rank's.
 void there_and_back(Rank& r, int tokens, int hidden) {
   harness::Machine& machine = *r.machine;
-  const Stream stream = machine.stream();
+  Stream stream = machine.stream();
   const Permuter permuter(r.options);
   Floats values(static_cast<std::size_t>(tokens) * hidden);
   std::iota(values.begin(), values.end(), 0.0F);

@@ -1,10 +1,12 @@
 // What Ferry throws.
 #pragma once
 
+#include <memory>
 #include <stdexcept>
 #include <string>
 
 #include "ferry/export.hpp"
+#include "ferry/timeout.hpp"
 
 namespace ferry {
 
@@ -32,9 +34,19 @@ class FERRY_API Refused : public Error {
   using Error::Error;
 };
 
-/// A rank missed a deadline. Every later call throws this again until `Group::reset`.
+/// A rank missed a deadline, or died. Every later call throws this again until `Group::reset`.
 class FERRY_API Timeout : public Error {
+ public:
   using Error::Error;
+  Timeout(const std::string& message, TimeoutRecord record)
+      : Error(message, record.missing.at(0).rank),
+        record_(std::make_shared<TimeoutRecord>(std::move(record))) {}
+
+  /// Null if it was a rendezvous that timed out, and no call.
+  [[nodiscard]] const TimeoutRecord* record() const noexcept { return record_.get(); }
+
+ private:
+  std::shared_ptr<const TimeoutRecord> record_;
 };
 
 /// The operating system or the GPU driver could not do what was asked, on this rank or on `culprit()`.

@@ -9,3 +9,4 @@
 #include "ferry/group.hpp"
 #include "ferry/permute.hpp"
 #include "ferry/rendezvous.hpp"
+#include "ferry/timeout.hpp"

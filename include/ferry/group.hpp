@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <span>
@@ -54,6 +55,8 @@ struct GroupOptions {
   bool check_pointers = true;
   bool force_host_windows = false;   ///< Takes the path of GPUs without peer access.
   bool force_vector_copies = false;  ///< Takes the path of GPUs without bulk copies.
+  /// Where a timeout leaves a dump of the flight recorder. Default: nowhere.
+  std::filesystem::path dump_directory = {};
   /// Takes each line of the log. Default: standard error.
   std::function<void(std::string_view)> log = nullptr;
   /// Hears of each refusal and timeout at once, perhaps on another thread. It must not call the group.
@@ -61,13 +64,19 @@ struct GroupOptions {
   /// Asked about every 20 ms, on a thread that is waiting in a call. It must not call the group. If it
   /// returns true or throws, the call either ends soon as it would have, or throws `Timeout`.
   std::function<bool()> interrupted = nullptr;
+  /// Hears of a timeout that no call has thrown after 5 s, as in a program that only replays graphs. It runs
+  /// on another thread, and must not call the group.
+  std::function<void(const Timeout&)> on_unthrown = nullptr;
+  /// What a timeout's message starts with, for a log scanner. It must not call the group.
+  std::function<std::string(const TimeoutRecord&)> preface = nullptr;
 };
 
 /// Bytes between this rank and one other since the group was built, counted as they move.
 struct Traffic {
-  std::uint64_t sent = 0;      ///< rows and scales written to the peer
-  std::uint64_t pulled = 0;    ///< rows read from the peer
-  std::uint64_t metadata = 0;  ///< ids and weights written beside the rows
+  std::uint64_t sent = 0;       ///< rows and scales written to the peer
+  std::uint64_t pulled = 0;     ///< rows read from the peer
+  std::uint64_t metadata = 0;   ///< ids and weights written beside the rows
+  std::uint64_t waited_ns = 0;  ///< for the peer to make a call that this rank had made
 };
 
 struct MemoryUse {
@@ -131,6 +140,13 @@ class FERRY_API Group {
   /// the calls that this group has launched. Keep the result while a graph, a `count` or another group uses
   /// it.
   [[nodiscard]] Placement place(std::span<const int> owners);
+
+  /// Changes this rank's deadline, also for the calls that are running and those that graphs have captured.
+  void set_timeout(std::chrono::milliseconds timeout);
+
+  /// Writes this rank's flight recorder into `directory`, for `ferry explain`, and returns the file. It waits
+  /// for no call, and any thread may ask.
+  std::filesystem::path dump(const std::filesystem::path& directory);
 
   /// Throws the oldest failure that has not been thrown yet. It does not wait for the device.
   void check();

@@ -12,6 +12,7 @@
 
 #include "group.hpp"
 #include "permute.hpp"
+#include "reporting.hpp"
 #include "segments.hpp"
 #include "waiting.hpp"
 
@@ -22,26 +23,6 @@ using namespace nb::literals;
 
 // An argument that the call itself will check.
 auto any(const char* name) { return nb::arg(name).none(); }
-
-void raise(const char* type, const Error& error) {
-  const nb::object raised = nb::module_::import_("ferry._errors").attr(type);
-  const nb::object culprit = error.culprit() == Error::kNoRank ? nb::none() : nb::cast(error.culprit());
-  PyErr_SetObject(raised.ptr(), raised(error.what(), culprit).ptr());
-}
-
-void translate(const std::exception_ptr& failure, void* /*payload*/) {
-  try {
-    std::rethrow_exception(failure);
-  } catch (const InvalidArgument& error) {
-    raise("InvalidArgument", error);
-  } catch (const Refused& error) {
-    raise("Refused", error);
-  } catch (const Timeout& error) {
-    raise("Timeout", error);
-  } catch (const SystemError& error) {
-    raise("SystemFailure", error);
-  }
-}
 
 void bind_arguments(nb::module_& m) {
   using nb::object;
@@ -193,7 +174,8 @@ void bind_group(nb::module_& m) {
           "__init__",
           [](TensorGroup* self, int rank, int ranks, const nb::callable& gather, nb::object device,
              std::uintptr_t stream, int lanes, std::size_t staging_bytes, std::size_t pool_bytes, int sms,
-             std::chrono::milliseconds timeout, bool allow_slower_link, Torch::Names names) {
+             std::chrono::milliseconds timeout, bool allow_slower_link, Torch::Names names,
+             const OnTimeout& on_timeout) {
             GroupOptions options = options_on(device);
             options.stream = std::bit_cast<Stream>(stream);
             options.lanes = lanes;
@@ -201,12 +183,13 @@ void bind_group(nb::module_& m) {
             options.pool_bytes = pool_bytes;
             options.sms = sms;
             options.timeout = timeout;
+            on_timeout.apply_to(options);
             options.allow_slower_link = allow_slower_link;
             new (self) TensorGroup({rank, ranks, all_gather_by(gather)}, std::move(options),
                                    Torch(std::move(device), std::move(names)));
           },
           "rank"_a, "ranks"_a, "all_gather"_a, "device"_a, "stream"_a, "lanes"_a, "staging_bytes"_a,
-          "pool_bytes"_a, "sms"_a, "timeout"_a, "allow_slower_link"_a, "names"_a)
+          "pool_bytes"_a, "sms"_a, "timeout"_a, "allow_slower_link"_a, "names"_a, "on_timeout"_a)
       .def("dispatch", &TensorGroup::dispatch)
       .def("redispatch", &TensorGroup::redispatch)
       .def("combine", &TensorGroup::combine, any("rows"), any("weights"), any("values"), "route"_a, "sum"_a,
@@ -217,6 +200,15 @@ void bind_group(nb::module_& m) {
       .def("close", &TensorGroup::close)
       .def("check", &unlocked<&Group::check>)
       .def("reset", &unlocked<&Group::reset>)
+      .def("set_timeout", [](const TensorGroup& self,
+                             std::chrono::milliseconds timeout) { self.open()->set_timeout(timeout); })
+      .def("dump",
+           [](const TensorGroup& self, const std::string& directory) {
+             const std::shared_ptr<Group> group = self.open();
+             std::string path;
+             without_gil([&] { path = group->dump(directory); });
+             return path;
+           })
       .def("traffic", &unlocked<&Group::traffic>)
       .def("memory", [](const TensorGroup& self) { return self.open()->memory(); })
       .def("link", [](const TensorGroup& self) { return self.open()->link(); })
@@ -244,7 +236,7 @@ void bind_group(nb::module_& m) {
 NB_MODULE(_core, m) {
   using namespace ferry::python;
   nb::set_leak_warnings(false);  // servers keep their buffers until the process ends
-  nb::register_exception_translator(translate);
+  bind_reporting(m);
   bind_arguments(m);
   bind_route(m);
   bind_results(m);

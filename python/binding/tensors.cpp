@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <climits>
 
+#include "reporting.hpp"
+
 namespace ferry::python {
 namespace {
 
@@ -25,7 +27,8 @@ GroupOptions options_on(nb::handle device) {
   const nb::dlpack::device place = place_of(device);
   return {.device = place.device_type == nb::device::cuda::value ? Device::cuda : Device::cpu,
           .cuda_device = place.device_id,
-          .check_pointers = false};  // a tensor knows its device
+          .check_pointers = false,  // a tensor knows its device
+          .log = write_log};
 }
 
 Torch::Torch(nb::object device, Names names)

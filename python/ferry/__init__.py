@@ -1,7 +1,8 @@
 """Expert-parallel dispatch and combine for Mixture-of-Experts models."""
 
 from ferry import _core, nn, sglang
-from ferry._errors import Error, InvalidArgument, Refused, SystemFailure, Timeout
+from ferry._engine import dump
+from ferry._errors import Error, InvalidArgument, MissingRank, Refused, SystemFailure, Timeout, TimeoutRecord
 from ferry._group import Group, MemoryUse, Received
 from ferry._route import Layout, Placement, Route
 
@@ -13,12 +14,15 @@ __all__ = [
     "InvalidArgument",
     "Layout",
     "MemoryUse",
+    "MissingRank",
     "Placement",
     "Received",
     "Refused",
     "Route",
     "SystemFailure",
     "Timeout",
+    "TimeoutRecord",
+    "dump",
     "nn",
     "sglang",
 ]

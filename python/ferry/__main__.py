@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import ferry
+from ferry import _explain
 
 _PACKAGE = Path(ferry._core.__file__).parent
 
@@ -28,6 +29,10 @@ def main() -> int:
     commands.add_parser("bench", add_help=False, help="check and time the calls, alone or under torchrun")
     doctor = commands.add_parser("doctor", help="look this machine over, and try a round trip")
     doctor.add_argument("--ranks", type=int, help="default: one for each GPU, and at least 2")
+    explain = commands.add_parser("explain", help="say why a job failed or is slow, from its dumps")
+    explain.add_argument("directory", type=Path)
+    explain.add_argument("--trace", type=Path, metavar="FILE", help="write a trace for ui.perfetto.dev")
+    explain.add_argument("--matrix", type=Path, metavar="PNG", help="draw who waited for whom; it needs matplotlib")
     arguments, rest = parser.parse_known_args()
 
     if arguments.command == "bench":
@@ -37,6 +42,8 @@ def main() -> int:
     if arguments.command == "compat-path":
         print(Path(__file__).parent / "compat")
         return 0
+    if arguments.command == "explain":
+        return _explain.explain(arguments.directory, arguments.trace, arguments.matrix)
     if arguments.ranks is not None and arguments.ranks < 1:
         parser.error("--ranks must be at least 1")
     from ferry._doctor import examine  # noqa: PLC0415

@@ -1,11 +1,14 @@
 """One rank's group as both interfaces use it: the extension's, with its device, stream and pool."""
 
+import os
+import weakref
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NoReturn
 
 import torch
 
-from ferry import _core, _settings
+from ferry import _core, _log, _settings
 from ferry._errors import InvalidArgument
 from ferry._members import members_of
 from ferry._pool import Pool
@@ -14,9 +17,26 @@ from ferry._pool import Pool
 STREAMING_BYTES = 24 << 20
 
 
+_open: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+def dump(directory: str | os.PathLike[str]) -> list[Path]:
+    """Writes the flight recorder of every open group and `deep_ep` buffer in this process, for `ferry explain`.
+
+    It involves no peer and waits for no call, so a signal handler or another thread may call it.
+    """
+    return [Path(engine.core.dump(os.fspath(directory))) for engine in list(_open)]
+
+
 def kind_of(value: object) -> str:
     """For a message about an argument of the wrong type."""
     return "None" if value is None else f"a {type(value).__name__}"
+
+
+def checked_timeout(seconds: object) -> float:
+    if not isinstance(seconds, int | float) or not 0.001 <= seconds <= 1e7:
+        raise InvalidArgument(f"ferry: timeout is {seconds!r}; expected 0.001 to 1e7 seconds")
+    return float(seconds)
 
 
 class Engine:
@@ -32,13 +52,15 @@ class Engine:
         timeout: float | None = None,
         allow_slower_link: bool = True,
         names: Mapping[str, str] | None = None,
+        prefaces: Mapping[str, str] | None = None,
+        may_end_process: bool = False,
     ) -> None:
         patience, objection = _settings.DEFAULT_TIMEOUT, ""
         try:
-            timeout = _settings.timeout() if timeout is None else timeout
-            if not isinstance(timeout, int | float) or not 0.001 <= timeout <= 1e7:
-                raise InvalidArgument(f"timeout is {timeout!r}; expected 0.001 to 1e7 seconds")
-            patience = float(timeout)
+            patience = checked_timeout(_settings.timeout() if timeout is None else timeout)
+            on_timeout = _core.OnTimeout(
+                prefaces or {}, may_end_process and _settings.exit_on_failure(), _settings.dump_directory()
+            )
             pool_bytes = _settings.pool_bytes() if pool_bytes is None else pool_bytes
             for name, value, bits in (
                 ("staging_bytes", staging_bytes, 63),
@@ -55,6 +77,7 @@ class Engine:
         assert pool_bytes is not None
         self.rank, self.ranks, all_gather = members
         self._index: int | None = self.device.index
+        _log.route()
         self.core = _core.Group(
             self.rank,
             self.ranks,
@@ -68,8 +91,10 @@ class Engine:
             timeout=patience,
             allow_slower_link=bool(allow_slower_link),
             names=names or {},
+            on_timeout=on_timeout,
         )
         self._use(Pool.open(self.core, self.device))
+        _open.add(self)
 
     def stream(self) -> int:
         """torch's current stream, without the microseconds that a `Stream` object takes."""
@@ -81,6 +106,7 @@ class Engine:
         raise AssertionError("only the refusal of a split call returns")
 
     def close(self) -> None:
+        _open.discard(self)
         self.core.close()
         self._use(None)
 

@@ -1,5 +1,37 @@
 """What Ferry raises."""
 
+import dataclasses
+from typing import Literal
+
+
+@dataclasses.dataclass(frozen=True)
+class MissingRank:
+    """It has yet to raise `counter` from `seen` to `expected`. A `victim` is itself held up by another rank."""
+
+    rank: int
+    counter: str
+    expected: int
+    seen: int
+    activity: str
+    liveness: Literal["alive", "stopped", "dead", "unknown"]
+    victim: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class TimeoutRecord:
+    """What `rank` knew when it gave up. Times are in seconds, and the culprit comes first in `missing`."""
+
+    rank: int
+    operation: str
+    sequence: int
+    lane: int
+    phase: str
+    file: str
+    line: int
+    waited: float
+    limit: float
+    missing: tuple[MissingRank, ...]
+
 
 class Error(RuntimeError):
     """`culprit` is the rank at fault, if one is."""
@@ -18,7 +50,10 @@ class Refused(Error):
 
 
 class Timeout(Error):
-    """A rank missed a deadline. Every later call raises this again until `Group.reset`."""
+    """A rank missed a deadline, or died. Every later call raises this again until `Group.reset`."""
+
+    record: TimeoutRecord | None = None
+    """None if it was building or resetting a group that timed out."""
 
 
 class SystemFailure(Error):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ferry import _calls, _core, _ops
-from ferry._engine import STREAMING_BYTES, Engine, kind_of
+from ferry._engine import STREAMING_BYTES, Engine, checked_timeout, kind_of
 from ferry._errors import InvalidArgument
 from ferry._route import LAYOUTS, SLABS, Layout, Placement, Route, Shape, experts_of
 from ferry._scales import Quantizer, ScaleOrder, Scaling
@@ -258,6 +258,10 @@ class Group:
     def barrier(self) -> None:
         """Holds the current stream, or a CPU's caller, until every rank has got here."""
         self._engine.core.barrier(_core.Launch(self._engine.stream()))
+
+    def set_timeout(self, seconds: float) -> None:
+        """Changes this rank's deadline, also for the calls that are running and those that graphs have captured."""
+        self._engine.core.set_timeout(checked_timeout(seconds))
 
     def check(self) -> None:
         """Raises the oldest failure that has not been raised yet. It does not wait for the device."""

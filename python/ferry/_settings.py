@@ -42,6 +42,15 @@ def sglang_permute() -> bool:
     return _switch("FERRY_SGLANG_PERMUTE", False)
 
 
+def exit_on_failure() -> bool:
+    return _switch("FERRY_EXIT_ON_FAILURE", True)
+
+
+def dump_directory() -> str:
+    text = os.environ.get("FERRY_DUMP_DIR", "")
+    return text and os.path.abspath(text)
+
+
 def on_gpu() -> bool:
     kind = os.environ.get("FERRY_DEVICE")
     if kind and kind not in ("cpu", "cuda"):

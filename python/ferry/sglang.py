@@ -10,7 +10,7 @@ import os
 import torch
 from torch import Tensor
 
-from ferry import _core, _settings
+from ferry import _core, _log, _settings
 from ferry._engine import kind_of
 from ferry._errors import InvalidArgument
 
@@ -54,6 +54,7 @@ def _on_device_of(tensor: Tensor) -> tuple[_core.Permuter, int]:
     device = tensor.device
     key = (os.getpid(), device)
     if key not in _permuters:
+        _log.route()
         _permuters[key] = _core.Permuter(_settings.device(device), _NAMES)
     return _permuters[key], torch._C._cuda_getCurrentRawStream(device.index) if tensor.is_cuda else 0
 

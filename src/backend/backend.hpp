@@ -73,6 +73,8 @@ class Backend {
 
   // These return when they are done, and wait for no kernel.
   virtual void copy(void* to, const void* from, std::size_t bytes) = 0;
+  // A copy to the host of words that kernels may be writing. It cannot be interrupted.
+  virtual void peek(std::span<u64> to, u64* from) = 0;
   virtual void zero(void* to, std::size_t bytes) = 0;
 
   // What kind of memory `data` is, if the device's calls cannot take it.

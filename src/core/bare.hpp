@@ -21,7 +21,7 @@ FERRY_HD void publish_refusal(Crew& crew, const BareCall& call, const Frame& fra
 
 template <class Crew>
 FERRY_HD void run(Crew& crew, const BareCall& call) {
-  const Frame frame = enter(crew, call.lane, call.operation, 0);
+  const Frame frame = enter(crew, call.lane, {call.operation, Layout::compact, false}, 0);
   if (halted(crew, call.lane) || !await_previous_call(crew, frame)) return abandon(crew, frame);
   if (call.refused) {
     publish_refusal(crew, call, frame);

@@ -5,12 +5,6 @@
 
 namespace ferry::core {
 
-// What a waiting thread lacks, and from whom.
-struct Stall {
-  Awaited awaited;
-  i32 rank;
-};
-
 // Tells every rank that this one is not the cause, should they be waiting for it.
 FERRY_HD void plead_stalled(const Frame& frame) {
   const Lane& lane = frame.lane;
@@ -35,7 +29,9 @@ FERRY_HD bool has_given_up(const Frame& frame, i32 rank) {
 
 // `awaited` itself, unless it is waiting too. Then the rank that is furthest behind without waiting.
 FERRY_HD i32 culprit_behind(const Frame& frame, i32 awaited) {
-  if (has_given_up(frame, awaited)) return verdict_of(frame, awaited).culprit();
+  const Verdict verdict = verdict_of(frame, awaited);
+  if (verdict.sequence() > load_relaxed(frame.milestone(Milestone::finished, awaited)))
+    return verdict.culprit();
   i32 culprit = awaited;
   u64 least = frame.sequence;
   for (const i32 rank : below(frame.lane.ranks)) {
@@ -50,19 +46,41 @@ FERRY_HD i32 culprit_behind(const Frame& frame, i32 awaited) {
   return culprit;
 }
 
+// The lowest rank that died before it finished this call, and not because it had given up. Or -1.
+FERRY_HD i32 dead_rank(const Frame& frame) {
+  const Lane& lane = frame.lane;
+  for (const i32 rank : below(load_acquire(lane.dead[lane.ranks]) != 0 ? lane.ranks : 0)) {
+    // In this order: a rank that finishes and then exits has done no harm.
+    if (load_acquire(lane.dead[rank]) == 0) continue;
+    const u64 finished = load_acquire(frame.milestone(Milestone::finished, rank));
+    if (finished < frame.sequence && verdict_of(frame, rank).sequence() <= finished) return rank;
+  }
+  return -1;
+}
+
+// Whether some rank will never finish this call, so that there is no use in waiting out the deadline.
+FERRY_HD bool is_doomed(const Frame& frame) {
+  for (const i32 rank : below(frame.lane.ranks)) {
+    const u64 abandoned = verdict_of(frame, rank).sequence();
+    if (abandoned <= frame.sequence && abandoned > load_relaxed(frame.milestone(Milestone::finished, rank)))
+      return true;
+  }
+  return dead_rank(frame) >= 0;
+}
+
 // Halts the rank. Only the first wait to give up reports: the others gave up because of it.
-FERRY_HD void give_up(const Frame& frame, Stall stall) {
-  const i32 culprit = culprit_behind(frame, stall.rank);
-  if (!claim(*frame.lane.halted, static_cast<u32>(culprit) + 1)) return;
-  Mailbox& mailbox = *frame.lane.mailbox;
-  Report& report = mailbox.timeout;
-  report.sequence = frame.sequence;
-  report.operation = frame.operation;
-  report.problem = Problem::timeout;
-  report.awaited = stall.awaited;
-  report.culprit = culprit;
-  report.witness = stall.rank;
-  report.limit = static_cast<i64>(load_relaxed(mailbox.timeout_ns));
+FERRY_HD void give_up(const Frame& frame, Stall stall, u64 waited_ns) {
+  const Lane& lane = frame.lane;
+  const i32 dead = dead_rank(frame);
+  const i32 culprit = dead >= 0 ? dead : culprit_behind(frame, stall.rank);
+  if (!claim(*lane.halted, static_cast<u32>(culprit) + 1)) return;
+  for (const i32 rank : below(lane.ranks)) {
+    for (const i32 which : below(static_cast<i32>(Milestone::count)))
+      lane.sightings[rank].words[which] = load_relaxed(frame.milestone(static_cast<Milestone>(which), rank));
+  }
+  Mailbox& mailbox = *lane.mailbox;
+  mailbox.timeout = {frame.sequence, frame.errand, stall,
+                     culprit,        waited_ns,    load_relaxed(mailbox.timeout_ns)};
   store_release(mailbox.timed_out, u64{1});
 }
 
@@ -82,11 +100,11 @@ FERRY_HD void abandon(Crew& crew, const Frame& frame) {
 
 // Halts this rank too if a rank that `matters` has given up on the call. A barrier.
 template <class Crew, class Matters>
-FERRY_HD bool forsaken(Crew& crew, const Frame& frame, Matters matters) {
+FERRY_HD bool forsaken(Crew& crew, const Frame& frame, Wait wait, Matters matters) {
   bool found = false;
   for (const i32 rank : by_thread(crew, frame.lane.ranks)) {
     if (!matters(rank) || !has_given_up(frame, rank)) continue;
-    give_up(frame, {Awaited::company, rank});
+    give_up(frame, {wait, rank, 0, 0}, 0);
     found = true;
   }
   return crew.any(found);

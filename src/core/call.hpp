@@ -1,6 +1,7 @@
 // One launch, as the runtime hands it to a back end.
 #pragma once
 
+#include "core/flight.hpp"
 #include "core/mailbox.hpp"
 #include "core/message.hpp"
 
@@ -15,6 +16,7 @@ struct LaneState {
   u32 counted;
   u32 planned;
   u32 left;
+  alignas(128) FlightLog log;
   alignas(128) i32 scratch[kScratchWords];  // the planner's
 };
 
@@ -22,6 +24,7 @@ struct LinkCounters {
   u64 sent;
   u64 pulled;
   u64 metadata;
+  u64 waited_ns;
 };
 
 struct Addresses {
@@ -39,7 +42,11 @@ struct Lane {
   LaneState* state = nullptr;
   u32* halted = nullptr;  // shared by the lanes: 0, or after a timeout its culprit plus 1
   LinkCounters* traffic = nullptr;
+  u64* expert_picks = nullptr;  // received so far, by local expert
   Mailbox* mailbox = nullptr;
+  // In host memory, and shared by the lanes. A rank each; `dead` has one more, which is set if any is.
+  u32* dead = nullptr;
+  Sighting* sightings = nullptr;
 };
 
 // The part of a call that one launch runs. A plain call is one launch with `open` and `exchange`.

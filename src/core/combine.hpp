@@ -55,7 +55,7 @@ FERRY_HD Outcome run_steps(Crew& crew, const CombineCall& call, const Frame& fra
   read_ledger(crew, call, frame);
   if (halted(crew, frame.lane)) return Outcome::halted;
   if (call.steps.open) {
-    if (!await_previous_call(crew, frame)) return Outcome::halted;
+    if (!await_previous_call(crew, frame, header.tokens)) return Outcome::halted;
     if (crew.block() == 0) publish(crew, frame, header, call.offer);
     if (header.ahead && header.status == Status::ok) work(crew, call, frame, Duty::send);
   }
@@ -82,18 +82,18 @@ FERRY_HD void spoil(Crew& crew, const CombineCall& call) {
 
 template <class Crew>
 FERRY_HD void run(Crew& crew, const CombineCall& call) {
-  const Frame frame = enter(crew, call.lane, Operation::combine, 0);
+  const Frame frame = enter(crew, call.lane, {Operation::combine, call.header.shape.layout, false}, 0);
   const Outcome outcome = run_steps(crew, call, frame);
   if (!leave(crew, frame) || !call.steps.exchange) return;
   // Rows that were pulled count only if their owner had not yet given them back to its caller.
   const auto pulled_from = [&](i32 rank) {
     return outcome == Outcome::ok && frame.peers[rank].way_in == Way::direct;
   };
-  bool stopped = halted(crew, frame.lane) || forsaken(crew, frame, pulled_from);
+  bool stopped = halted(crew, frame.lane) || forsaken(crew, frame, FERRY_WAIT_FOR(company), pulled_from);
   if (!stopped) finish(crew, frame);
   if (!stopped && outcome == Outcome::ok && offers_rows(call)) {
     // The caller may overwrite its rows as soon as the call ends.
-    stopped = !await_ranks(crew, frame, Milestone::finished, frame.sequence, Awaited::pulls);
+    stopped = !await_ranks(crew, frame, Milestone::finished, frame.sequence, FERRY_WAIT_FOR(pulls));
   }
   if (stopped || outcome == Outcome::refused) spoil(crew, call);
   if (stopped) abandon(crew, frame);

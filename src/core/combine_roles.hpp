@@ -19,7 +19,7 @@ class Reply {
         legs_(agent, frame, agent.desk().legs) {}
 
   [[nodiscard]] FERRY_HD bool done() const { return walk_.done(); }
-  [[nodiscard]] FERRY_HD Stall stall() const { return {Awaited::credit, walk_.rank()}; }
+  [[nodiscard]] FERRY_HD Stall stall() const { return legs_.stall(FERRY_WAIT_FOR(credit)); }
 
   FERRY_HD bool step() {
     return walk_.step([&] { return serve(walk_.rank(), walk_.item()); });
@@ -130,7 +130,7 @@ class Gather {
         legs_(agent, frame, agent.desk().legs) {}
 
   [[nodiscard]] FERRY_HD bool done() const { return walk_.done(); }
-  [[nodiscard]] FERRY_HD Stall stall() const { return legs_.stall(); }
+  [[nodiscard]] FERRY_HD Stall stall() const { return legs_.stall(FERRY_WAIT_FOR(rows)); }
 
   FERRY_HD bool step() {
     const Item item = walk_.item();

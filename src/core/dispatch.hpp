@@ -48,12 +48,12 @@ FERRY_HD bool plan_and_publish(Crew& crew, const DispatchCall& call, const Frame
     }
     publish_counts(crew, call, frame, header);
   }
-  return await_blocks(crew, frame, counter, planned.blocks);
+  return await_blocks(crew, frame, counter, planned.blocks, FERRY_WAIT_FOR(own_plan));
 }
 
 template <class Crew>
 FERRY_HD Outcome open(Crew& crew, const DispatchCall& call, const Frame& frame) {
-  if (!await_previous_call(crew, frame)) return Outcome::halted;
+  if (!await_previous_call(crew, frame, call.header.tokens)) return Outcome::halted;
   if (call.fresh()) {
     if (!plan_and_publish(crew, call, frame)) return Outcome::halted;
   } else {
@@ -83,8 +83,8 @@ FERRY_HD Outcome agree(Crew& crew, const DispatchCall& call, const Frame& frame)
 template <class Crew>
 FERRY_HD Outcome take_offers(Crew& crew, const DispatchCall& call, const Frame& frame) {
   const auto follows = [&](i32 rank) { return frame.header(rank).offer_follows; };
-  if (!await_ranks(crew, frame, Milestone::offered, frame.sequence, Awaited::offer, follows) ||
-      forsaken(crew, frame, follows)) {
+  if (!await_ranks(crew, frame, Milestone::offered, frame.sequence, FERRY_WAIT_FOR(offer), follows) ||
+      forsaken(crew, frame, FERRY_WAIT_FOR(company), follows)) {
     return Outcome::halted;
   }
   const i32 me = frame.lane.rank;
@@ -133,7 +133,9 @@ FERRY_HD Outcome run_steps(Crew& crew, const DispatchCall& call, const Frame& fr
 
 template <class Crew>
 FERRY_HD void run(Crew& crew, const DispatchCall& call) {
-  const Frame frame = enter(crew, call.lane, call.header.shape.operation, call.header.shape.experts);
+  const Shape& shape = call.header.shape;
+  const Frame frame =
+      enter(crew, call.lane, {shape.operation, shape.layout, call.steps.tally}, shape.experts);
   const Outcome outcome = run_steps(crew, call, frame);
   if (!leave(crew, frame)) return;
   const bool stopped = halted(crew, frame.lane);

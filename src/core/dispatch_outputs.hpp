@@ -69,6 +69,7 @@ FERRY_HD void record_route(Crew& crew, const DispatchCall& call, const Frame& fr
     const i32 total = frame.totals[expert];
     if (call.expert_load != nullptr) add_relaxed(call.expert_load[expert], total);
     if (!call.fresh()) continue;
+    add_relaxed<u64>(lane.expert_picks[expert], total);
     call.expert_counts[expert] = total;
     call.expert_ends[expert] = compact ? first_row(call, frame, lane.rank, first_seat + expert + 1)
                                        : first_row(call, frame, lane.rank, first_seat + expert) + total;

@@ -18,7 +18,7 @@ class Scatter {
         legs_(agent, frame, agent.desk().legs) {}
 
   [[nodiscard]] FERRY_HD bool done() const { return walk_.done(); }
-  [[nodiscard]] FERRY_HD Stall stall() const { return legs_.stall(); }
+  [[nodiscard]] FERRY_HD Stall stall() const { return legs_.stall(FERRY_WAIT_FOR(credit)); }
 
   FERRY_HD bool step() {
     const Item item = walk_.item();
@@ -163,20 +163,26 @@ class Unpack {
       : agent_(agent), call_(call), frame_(frame), walk_(agent, frame, post, call.format.pieces()) {}
 
   [[nodiscard]] FERRY_HD bool done() const { return walk_.done(); }
-  [[nodiscard]] FERRY_HD Stall stall() const { return {Awaited::rows, walk_.rank()}; }
+  [[nodiscard]] FERRY_HD Stall stall() const {
+    return Message::stall(FERRY_WAIT_FOR(rows), frame_, next_message());
+  }
 
   FERRY_HD bool step() {
     return walk_.step([&] {
-      const Item item = walk_.item();
-      const Leg message = incoming(frame_, call_.format, walk_.rank(), item.piece, item.token);
+      const Leg message = next_message();
       if (!Message::is_open(agent_, frame_, message)) return false;
-      unpack(message, item);
+      unpack(message, walk_.item());
       return true;
     });
   }
 
  private:
   using Message = Legs<Agent, Awaited::rows>;
+
+  [[nodiscard]] FERRY_HD Leg next_message() const {
+    const Item item = walk_.item();
+    return incoming(frame_, call_.format, walk_.rank(), item.piece, item.token);
+  }
 
   FERRY_HD void unpack(const Leg& message, Item item) {
     const Format::Span bytes = call_.format.bytes_of(item.piece);

@@ -80,7 +80,7 @@ inline i32 table_bytes(const CountCall& call) {
 
 struct Frame : Tables {
   const Lane& lane;
-  Operation operation;
+  Errand errand;
   u64 sequence;
 
   [[nodiscard]] FERRY_HD const Header& header(i32 rank) const {

@@ -9,8 +9,8 @@ enum class Outcome : u8 { ok, refused, halted };
 
 // Reads the lane's state into a frame.
 template <class Crew>
-FERRY_HD Frame enter(Crew& crew, const Lane& lane, Operation operation, i32 experts) {
-  const Frame frame{Tables(crew.tables(), lane.ranks, experts), lane, operation, lane.state->sequence + 1};
+FERRY_HD Frame enter(Crew& crew, const Lane& lane, Errand errand, i32 experts) {
+  const Frame frame{Tables(crew.tables(), lane.ranks, experts), lane, errand, lane.state->sequence + 1};
   for (const i32 rank : by_thread(crew, lane.ranks)) {
     frame.peers[rank].window = lane.peers[rank].window + lane.index * lane.layout.bytes();
     frame.peers[rank].pool = lane.peers[rank].pool;
@@ -24,10 +24,20 @@ FERRY_HD bool halted(Crew& crew, const Lane& lane) {
   return crew.any(crew.thread() == 0 && load_relaxed<Scope::rank>(*lane.halted) != 0);
 }
 
-// Headers and rings are written once a call, so no one may touch a peer's until it has read the last call's.
+// The thread that keeps the flight recorder. The first ones write and poll the flags, and must not be held
+// up.
 template <class Crew>
-FERRY_HD bool await_previous_call(Crew& crew, const Frame& frame) {
-  return await_ranks(crew, frame, Milestone::finished, frame.sequence - 1, Awaited::previous_call);
+FERRY_HD bool is_scribe(const Crew& crew) {
+  return crew.thread() == crew.threads() - 1;
+}
+
+// Starts a call. Headers and rings are written once a call, so no one may touch a peer's until it has read
+// the last call's.
+template <class Crew>
+FERRY_HD bool await_previous_call(Crew& crew, const Frame& frame, i32 tokens = 0) {
+  if (crew.block() == 0 && is_scribe(crew))
+    frame.lane.state->log.start(frame.sequence, frame.errand.operation, tokens, Crew::Idler::now_ns());
+  return await_ranks(crew, frame, Milestone::finished, frame.sequence - 1, FERRY_WAIT_FOR(previous_call));
 }
 
 // `write(window)` leaves something in every rank's window; then the flag follows. The barrier puts whatever
@@ -35,11 +45,13 @@ FERRY_HD bool await_previous_call(Crew& crew, const Frame& frame) {
 template <class Crew, class Write>
 FERRY_HD void announce(Crew& crew, const Frame& frame, Milestone milestone, Write write) {
   const Lane& lane = frame.lane;
+  const u64 value = milestone == Milestone::headed ? Heading::of(frame.sequence, frame.errand.operation).word
+                                                   : frame.sequence;
   crew.sync();
   for (const i32 rank : by_thread(crew, lane.ranks)) {
     byte* const window = frame.peers[rank].window;
     write(window);
-    store_release(lane.layout.milestone(window, milestone, lane.rank), frame.sequence);
+    store_release(lane.layout.milestone(window, milestone, lane.rank), value);
     Crew::Idler::wake(window);
   }
 }
@@ -84,7 +96,7 @@ FERRY_HD bool refuse_if(Crew& crew, const Frame& frame, Wrong wrong, Describe de
   i32 rank = 0;
   while (!wrong(rank)) ++rank;
   report.sequence = frame.sequence;
-  report.operation = frame.operation;
+  report.operation = frame.errand.operation;
   report.culprit = rank;
   describe(rank, report);
   store_release(mailbox.posted, posted + 1);
@@ -129,29 +141,32 @@ FERRY_HD void describe_mismatch(const Frame& frame, Report& report) {
   report.witness_shape = frame.header(witness).shape;
 }
 
-// One crew adds to `waits` how long each rank's header takes to come.
+// As `await_ranks`. One crew also records how long each rank kept it waiting, and adds that to `waits`.
 template <class Crew>
-FERRY_HD void time_headers(Crew& crew, const Frame& frame, Output waits) {
+FERRY_HD bool await_headers(Crew& crew, const Frame& frame, Output waits) {
   using Idler = typename Crew::Idler;
-  const u64 start = Idler::now_ns();
+  const bool records = crew.block() == 0 && is_scribe(crew);
+  const u64 start = records ? Idler::now_ns() : 0;
+  bool ok = true;
   for (const i32 rank : by_thread(crew, frame.lane.ranks)) {
-    u64 last_poll = start;
-    await<Idler>(frame, {Awaited::header, rank}, [&] {
-      // Taken here, since the lanes of a warp leave the loop together.
-      last_poll = Idler::now_ns();
-      return load_relaxed(frame.milestone(Milestone::headed, rank)) >= frame.sequence;
-    });
-    add_relaxed(waits.at<u64>(rank), last_poll - start);
+    u64 waited = 0;
+    const auto read = [&] { return load_acquire(frame.milestone(Milestone::headed, rank)); };
+    ok = ok &&
+         await<Idler>(frame, FERRY_WAIT_FOR(header), rank, Heading::of(frame.sequence).word, read, &waited);
+    if (crew.block() != 0 || waited == 0 || rank == frame.lane.rank) continue;
+    add_relaxed(frame.lane.traffic[rank].waited_ns, waited);
+    if (waits) add_relaxed(waits.at<u64>(rank), waited);
   }
+  ok = !crew.any(!ok);
+  if (records) frame.lane.state->log.headed(frame.sequence, start, Idler::now_ns(), ok);
+  return ok;
 }
 
 template <class Crew>
 FERRY_HD Outcome compare_headers(Crew& crew, const Frame& frame, Output waits = {}) {
-  if (waits && crew.block() == 0) time_headers(crew, frame, waits);
-  if (!await_ranks(crew, frame, Milestone::headed, frame.sequence, Awaited::header) ||
-      forsaken(crew, frame, [](i32) { return true; })) {
+  if (!await_headers(crew, frame, waits) ||
+      forsaken(crew, frame, FERRY_WAIT_FOR(company), [](i32) { return true; }))
     return Outcome::halted;
-  }
   const bool refused =
       refuse_if(
           crew, frame, [&](i32 rank) { return frame.header(rank).status != Status::ok; },
@@ -183,6 +198,7 @@ template <class Crew>
 FERRY_HD void finish(Crew& crew, const Frame& frame) {
   announce(crew, frame, Milestone::finished, [](byte*) {});
   if (crew.thread() == 0) frame.lane.state->sequence = frame.sequence;
+  if (is_scribe(crew)) frame.lane.state->log.end(frame.sequence, Crew::Idler::now_ns());
 }
 
 }  // namespace ferry::core

@@ -1,22 +1,19 @@
 // What a lane's calls tell the host. It lies in host memory, so it can be read while kernels run.
 #pragma once
 
-#include "core/header.hpp"
+#include "core/stall.hpp"
+#include "core/window.hpp"
 
 namespace ferry::core {
 
-// What a wait was for.
-enum class Awaited : u8 { previous_call, own_plan, header, offer, rows, credit, pulls, company };
-
-enum class Problem : u8 { bad_argument, bad_id, failed_route, mismatch, too_many_tokens, overflow, timeout };
+enum class Problem : u8 { bad_argument, bad_id, failed_route, mismatch, too_many_tokens, overflow };
 
 struct Report {
   u64 sequence;
   Operation operation;
   Problem problem;
-  Awaited awaited;
   i32 culprit;
-  // mismatch: a rank of the majority. too_many_tokens: the rank with the limit. timeout: the rank waited for.
+  // mismatch: a rank of the majority. too_many_tokens: the rank with the limit.
   i32 witness;
   i32 agreeing;
   i64 value;
@@ -25,6 +22,29 @@ struct Report {
   Shape culprit_shape;
   Shape witness_shape;
   Reason reason;
+};
+
+// What a launch is doing.
+struct Errand {
+  Operation operation;
+  Layout layout;
+  bool host_waits;
+};
+
+struct TimeoutReport {
+  u64 sequence;
+  Errand errand;
+  Stall stall;
+  i32 culprit;
+  u64 waited_ns;
+  u64 limit_ns;
+};
+
+// A rank's milestones, as they stood in this rank's window at a timeout.
+struct Sighting {
+  u64 words[static_cast<i32>(Milestone::count)];
+
+  [[nodiscard]] u64 operator[](Milestone which) const { return words[static_cast<i32>(which)]; }
 };
 
 // What the host needs to size the outputs of a dispatch.
@@ -42,8 +62,9 @@ struct Mailbox {
   u64 posted;  // refusals written by the device; it drops any that would overwrite one not yet taken
   u64 taken;   // refusals read by the host
   u64 timed_out;
+  u32 waiting;  // set by a long wait, so that the host looks whether the peers are alive
   Report refusals[kRefusals];
-  Report timeout;
+  TimeoutReport timeout;
   Tally tally;
 };
 

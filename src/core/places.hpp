@@ -90,7 +90,7 @@ class Placer {
       const i32 rows = expert < experts_ ? call_.extent_of(groups, expert).size : 0;
       starts_[expert] = round_up(rows, groups.alignment);
       if (expert < experts_)
-        rooms_[expert] = groups.used ? std::min(rows, call_.clamped(groups.used.get(expert))) : rows;
+        rooms_[expert] = groups.used ? std::min(rows, PlaceCall::clamped(groups.used.get(expert))) : rows;
     }
     crew_.scan(starts_, experts_ + 1);
     for (const i32 expert : by_thread(crew_, experts_)) {

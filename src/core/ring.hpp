@@ -116,14 +116,18 @@ class Legs {
   }
 
   // A closed gate: if there are several, one whose rank is not itself waiting.
-  [[nodiscard]] FERRY_HD Stall stall() const {
-    i32 rank = legs_[0].rank;
+  [[nodiscard]] FERRY_HD Stall stall(Wait wait) const {
+    i32 closed = 0;
     for (const i32 i : below(size_)) {
       if (is_open(frame_, legs_[i])) continue;
-      rank = legs_[i].rank;
-      if (!is_waiting(frame_, rank)) break;
+      closed = i;
+      if (!is_waiting(frame_, legs_[i].rank)) break;
     }
-    return {awaited, rank};
+    return stall(wait, frame_, legs_[closed]);
+  }
+
+  FERRY_HD static Stall stall(Wait wait, const Frame& frame, const Leg& leg) {
+    return {wait, leg.rank, opening(frame, leg), leg.gate == nullptr ? 0 : load_relaxed(*leg.gate)};
   }
 
   // Tells each receiver that its message is whole, and counts the bytes that crossed.
@@ -162,10 +166,13 @@ class Legs {
   }
 
  private:
+  // What opens the gate. A sender waits for the receiver to be done with the lap before.
+  FERRY_HD static u64 opening(const Frame& frame, const Leg& leg) {
+    return flag_value(frame.sequence, awaited == Awaited::credit ? leg.lap - 1 : leg.lap);
+  }
+
   FERRY_HD static bool is_open(const Frame& frame, const Leg& leg) {
-    // A sender waits for the receiver to be done with the lap before.
-    const u32 lap = awaited == Awaited::credit ? leg.lap - 1 : leg.lap;
-    return leg.gate == nullptr || load_acquire(*leg.gate) == flag_value(frame.sequence, lap);
+    return leg.gate == nullptr || load_acquire(*leg.gate) == opening(frame, leg);
   }
 
   Agent& agent_;

@@ -11,12 +11,25 @@ inline constexpr i32 kMaxLanes = 16;
 
 // Flags that hold the sequence number of the last call in which a rank got so far.
 enum class Milestone : u8 {
-  headed,
+  headed,  // This one holds a `Heading`.
   offered,
   finished,
   stalled,    // it has waited for half of its deadline, so it is alive and held up by another rank
   abandoned,  // it has given up. This one holds a `Verdict`.
   count
+};
+
+// The call whose header a rank has published, and its operation, which a peer may then read at any time.
+struct Heading {
+  static constexpr u64 kOperations = 8;
+
+  u64 word;
+
+  FERRY_HD static Heading of(u64 sequence, Operation operation = {}) {
+    return {sequence * kOperations + static_cast<u64>(operation)};
+  }
+  [[nodiscard]] u64 sequence() const { return word / kOperations; }
+  [[nodiscard]] Operation operation() const { return static_cast<Operation>(word % kOperations); }
 };
 
 // The call that a rank gave up on, and whom it blames. One word, so that it needs no flag.

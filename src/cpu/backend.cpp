@@ -40,6 +40,9 @@ class CpuBackend final : public backend::Backend {
   }
 
   void copy(void* to, const void* from, std::size_t bytes) override { std::memcpy(to, from, bytes); }
+  void peek(std::span<u64> to, u64* from) override {
+    for (u64& word : to) word = core::load_relaxed(*from++);
+  }
   void zero(void* to, std::size_t bytes) override { std::memset(to, 0, bytes); }
 
   [[nodiscard]] std::optional<std::string> foreign(const void* /*data*/) const override {

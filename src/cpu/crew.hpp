@@ -117,7 +117,7 @@ class Crew {
   static bool any(bool yes) { return yes; }
   // Sums wrap, as on a GPU.
   static void scan(i32* values, i32 count) {
-    std::exclusive_scan(values, values + count, values, 0U, std::plus<u32>());
+    std::exclusive_scan(values, values + count, values, 0U, [](u32 sum, u32 value) { return sum + value; });
   }
   static void count(i32& word, i32 more = 1) { word += more; }
   static void await_launch_before() {}

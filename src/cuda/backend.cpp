@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <nvtx3/nvtx3.hpp>
 #include <thread>
 
 #include "cuda/launches.hpp"
@@ -15,6 +16,9 @@ namespace ferry::gpu {
 namespace {
 
 using backend::Region;
+
+// For a profiler, by the kind of `backend::AnyCall`.
+constexpr std::array kRangeNames{"ferry dispatch", "ferry combine", "ferry barrier or refusal"};
 
 int checked_ordinal(int ordinal) {
   int count = 0;
@@ -79,6 +83,13 @@ class CudaBackend final : public backend::Backend {
     wait_for_own_stream();
   }
 
+  void peek(std::span<u64> to, u64* from) override {
+    const OnDevice guard(ordinal_);
+    check(cudaMemcpyAsync(to.data(), from, to.size_bytes(), cudaMemcpyDeviceToHost, own_stream_.get()),
+          "copy memory");
+    check(cudaStreamSynchronize(own_stream_.get()), "copy memory");
+  }
+
   void zero(void* to, std::size_t bytes) override {
     const OnDevice guard(ordinal_);
     check(cudaMemsetAsync(to, 0, bytes, own_stream_.get()), "clear memory");
@@ -117,6 +128,7 @@ class CudaBackend final : public backend::Backend {
   }
 
   void launch(backend::AnyCall call, backend::Target target) override {
+    const nvtx3::scoped_range range(kRangeNames.at(call.index()));
     const OnDevice guard(ordinal_);
     auto* const stream = static_cast<cudaStream_t>(target.stream);
     LaneOrder& order = lanes_[std::visit([](const auto* which) { return which->lane.index; }, call)];

@@ -96,7 +96,7 @@ class Planner {
     if (crew_.thread() == 0) totals_of(crew_.block())[keys_] = bad_pick();
     crew_.sync();
     if (crew_.thread() == 0) core::add_acq_rel(counted, 1U);
-    if (!core::await_blocks(crew_, frame, counted, blocks_)) return false;
+    if (!core::await_blocks(crew_, frame, counted, blocks_, FERRY_WAIT_FOR(own_plan))) return false;
 
     const bool leader = crew_.block() == 0;
     for (const i32 key : core::by_thread(crew_, keys_)) {

@@ -40,10 +40,12 @@ Engine::Engine(Membership membership, GroupOptions options, const MakeBackend& m
   together(membership_, [&] {
     settle_sms();
     make_state();
+    make_mail();
     pool_.emplace(*backend_, *fabric_, roster[rank()].pool_bytes,
                   [this](std::string_view line) { log(line); });
     lanes_.emplace(rank(), options_.lanes);
-    watchdog_.emplace(rank(), mailboxes_, options_);
+    watchdog_.emplace(rank(), mail_, roster.processes(),
+                      Recorder(*backend_, roster[0].nonce, lane(0), options_.lanes), options_);
   });
   if (!options_.interrupted) return;
   const auto ask = [this] {
@@ -53,8 +55,7 @@ Engine::Engine(Membership membership, GroupOptions options, const MakeBackend& m
       return true;
     }
   };
-  backend_->set_interrupts(
-      {ask, [this](bool hurry) { set_deadline(hurry ? std::chrono::milliseconds(0) : options_.timeout); }});
+  backend_->set_interrupts({ask, [this](bool hurry) { change_deadline(std::nullopt, hurry ? 1 : -1); }});
 }
 
 Engine::~Engine() { backend_->drain(); }
@@ -89,6 +90,7 @@ void Engine::make_state() {
   const std::size_t lanes = section(sizeof(core::LaneState) * options_.lanes);
   const std::size_t addresses = section(sizeof(core::Addresses) * ranks());
   const std::size_t traffic = section(sizeof(core::LinkCounters) * ranks());
+  const std::size_t picks = section(sizeof(u64) * kMaxExperts);
   const std::size_t halted = section(sizeof(u32));
 
   state_bytes_ = round_up(bytes, backend::kGranule);
@@ -98,22 +100,43 @@ void Engine::make_state() {
   lane_states_ = reinterpret_cast<core::LaneState*>(state_->base() + lanes);
   addresses_ = reinterpret_cast<core::Addresses*>(state_->base() + addresses);
   traffic_ = reinterpret_cast<core::LinkCounters*>(state_->base() + traffic);
+  expert_picks_ = reinterpret_cast<u64*>(state_->base() + picks);
   halted_ = reinterpret_cast<u32*>(state_->base() + halted);
 
   std::vector<core::Addresses> table(ranks());
   for (i32 peer = 0; peer < ranks(); ++peer) table[peer] = fabric_->addresses(peer);
   backend_->copy(addresses_, table.data(), std::span(table).size_bytes());
-
-  const auto mail_bytes = round_up<std::size_t>(sizeof(core::Mailbox) * options_.lanes, 64 << 10);
-  mail_ = backend_->reserve_on_host(mail_bytes);
-  mail_->back(0, mail_bytes);
-  mailboxes_ = {reinterpret_cast<core::Mailbox*>(mail_->base()), static_cast<std::size_t>(options_.lanes)};
-  set_deadline(options_.timeout);
 }
 
-void Engine::set_deadline(std::chrono::nanoseconds timeout) {
-  for (core::Mailbox& mailbox : mailboxes_)
-    core::store_relaxed(mailbox.timeout_ns, static_cast<u64>(timeout.count()));
+void Engine::make_mail() {
+  const auto lanes = static_cast<std::size_t>(options_.lanes);
+  const auto peers = static_cast<std::size_t>(ranks());
+  const std::size_t bytes =
+      sizeof(core::Mailbox) * lanes + sizeof(core::Sighting) * peers + sizeof(u32) * (peers + 1);
+  const auto mapped = round_up<std::size_t>(bytes, 64 << 10);
+  mail_memory_ = backend_->reserve_on_host(mapped);
+  mail_memory_->back(0, mapped);
+  mail_.boxes = {reinterpret_cast<core::Mailbox*>(mail_memory_->base()), lanes};
+  mail_.sightings = {reinterpret_cast<core::Sighting*>(mail_.boxes.data() + lanes), peers};
+  mail_.dead = {reinterpret_cast<u32*>(mail_.sightings.data() + peers), peers + 1};
+  change_deadline(std::nullopt, 0);
+}
+
+void Engine::set_timeout(std::chrono::milliseconds timeout) {
+  try {
+    check_timeout(timeout);
+  } catch (const InvalidArgument& error) {
+    throw InvalidArgument(fmt::format("ferry: rank {}: {}", rank(), error.what()), rank());
+  }
+  change_deadline(timeout, 0);
+}
+
+void Engine::change_deadline(std::optional<std::chrono::milliseconds> timeout, i32 more_hurrying) {
+  const std::lock_guard lock(deadline_mutex_);
+  timeout_ = timeout.value_or(timeout_);
+  hurrying_ += more_hurrying;
+  const u64 limit = hurrying_ > 0 ? 0 : std::chrono::nanoseconds(timeout_).count();
+  for (core::Mailbox& mailbox : mail_.boxes) core::store_relaxed(mailbox.timeout_ns, limit);
 }
 
 Pool& Engine::pool() {
@@ -131,20 +154,16 @@ core::Lane Engine::lane(i32 index) const {
           .state = lane_states_ + index,
           .halted = halted_,
           .traffic = traffic_,
-          .mailbox = &mailboxes_[index]};
+          .expert_picks = expert_picks_,
+          .mailbox = &mail_.boxes[index],
+          .dead = mail_.dead.data(),
+          .sightings = mail_.sightings.data()};
 }
 
 MemoryUse Engine::memory() const {
   MemoryUse use{.staging = fabric_->window_bytes() + state_bytes_};
   pool_->report(use);
   return use;
-}
-
-std::vector<Traffic> Engine::traffic() const {
-  static_assert(sizeof(Traffic) == sizeof(core::LinkCounters));
-  std::vector<Traffic> traffic(ranks());
-  backend_->copy(traffic.data(), traffic_, std::span(traffic).size_bytes());
-  return traffic;
 }
 
 // Lanes go on from a sequence number beyond any that a rank has used, so no stale flag can match.

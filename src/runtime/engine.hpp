@@ -36,10 +36,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   [[nodiscard]] core::Lane lane(i32 index) const;
 
   [[nodiscard]] MemoryUse memory() const;
-  [[nodiscard]] std::vector<Traffic> traffic() const;
   // Collective.
   void reset();
 
+  void set_timeout(std::chrono::milliseconds timeout);
   // True once.
   [[nodiscard]] bool first_waiting_send() { return !send_has_waited_.exchange(true); }
   void log(std::string_view line) const;
@@ -48,7 +48,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void connect(const Roster& roster);
   void settle_sms();
   void make_state();
-  void set_deadline(std::chrono::nanoseconds timeout);
+  void make_mail();
+  void change_deadline(std::optional<std::chrono::milliseconds> timeout, i32 more_hurrying);
 
   Membership membership_;
   GroupOptions options_;
@@ -64,10 +65,14 @@ class Engine : public std::enable_shared_from_this<Engine> {
   core::LaneState* lane_states_ = nullptr;
   core::Addresses* addresses_ = nullptr;
   core::LinkCounters* traffic_ = nullptr;
+  u64* expert_picks_ = nullptr;
   u32* halted_ = nullptr;
 
-  std::shared_ptr<backend::Region> mail_;
-  std::span<core::Mailbox> mailboxes_;
+  std::shared_ptr<backend::Region> mail_memory_;
+  Mail mail_;
+  std::mutex deadline_mutex_;
+  std::chrono::milliseconds timeout_ = options_.timeout;
+  i32 hurrying_ = 0;  // threads whose wait was interrupted
 
   std::optional<Pool> pool_;
   Heap::Timeline table_timeline_ = std::make_shared<backend::Timeline>();  // of the placements

@@ -102,6 +102,10 @@ Array Group::allocate(Type type, std::int64_t rows, std::int64_t columns, Stream
 
 Placement Group::place(std::span<const int> owners) { return runtime::make_placement(engine(), owners); }
 
+void Group::set_timeout(std::chrono::milliseconds timeout) { engine().set_timeout(timeout); }
+std::filesystem::path Group::dump(const std::filesystem::path& directory) {
+  return engine().watchdog().dump(directory);
+}
 void Group::check() { engine().watchdog().throw_next(); }
 void Group::reset() { engine().reset(); }
 void Group::close() noexcept { engine_.reset(); }
@@ -112,7 +116,7 @@ Link Group::link() const { return engine().link(); }
 int Group::default_sms() const { return engine().default_sms(); }
 int Group::max_sms() const { return engine().capacity().fair_share; }
 MemoryUse Group::memory() const { return engine().memory(); }
-std::vector<Traffic> Group::traffic() const { return engine().traffic(); }
+std::vector<Traffic> Group::traffic() const { return engine().watchdog().recorder().traffic(); }
 
 runtime::Engine& Group::engine() const {
   if (!engine_) throw InvalidArgument("ferry: the group is closed");

@@ -62,24 +62,6 @@ std::string overflow(const Report& report) {
                      report.limit);
 }
 
-std::string timeout(const Report& report) {
-  constexpr std::string_view kRemedy = "later calls fail until the group is reset";
-  if (report.awaited == core::Awaited::company) {
-    return fmt::format("missed a deadline, and rank {} has given up on the call; {}", report.witness,
-                       kRemedy);
-  }
-  const std::string victim =
-      report.witness == report.culprit ? "" : fmt::format("is not responding, so rank {} ", report.witness);
-  const std::string_view what =
-      pick_name(report.awaited, "did not finish the call before", "did not get all of its SMs",
-                "did not make the call", "did not say where its rows go", "did not send its rows",
-                "did not take the rows sent to it", "did not finish reading this rank's rows");
-  if (report.limit == 0)
-    return fmt::format("{}{} before the wait was interrupted; {}", victim, what, kRemedy);
-  return fmt::format("{}{} within {:g} s; {}", victim, what, static_cast<double>(report.limit) / 1e9,
-                     kRemedy);
-}
-
 // What the culprit did, in words that follow its name.
 std::string deed(const Report& report) {
   switch (report.problem) {
@@ -98,8 +80,6 @@ std::string deed(const Report& report) {
                          report.value, report.witness, report.limit);
     case Problem::overflow:
       return overflow(report);
-    case Problem::timeout:
-      return timeout(report);
   }
   return "failed";
 }
@@ -120,11 +100,14 @@ std::string_view name_of(core::Operation operation) {
 // In one write, so that the lines of ranks that share a stream do not mix.
 void log_to_standard_error(std::string_view line) { fmt::print(stderr, "{}\n", line); }
 
+std::string name_of_call(core::Operation operation, u64 sequence, i32 rank, i32 lane) {
+  return fmt::format("ferry: rank {}: {} {}{}", rank, name_of(operation), sequence,
+                     lane == 0 ? "" : fmt::format(" in lane {}", lane));
+}
+
 std::string describe(const Report& report, i32 rank, i32 lane) {
-  return fmt::format("ferry: rank {}: {} {}{} {}: rank {} {}", rank, name_of(report.operation),
-                     report.sequence, lane == 0 ? "" : fmt::format(" in lane {}", lane),
-                     report.problem == Problem::timeout ? "timed out" : "refused", report.culprit,
-                     deed(report));
+  return fmt::format("{} refused: rank {} {}", name_of_call(report.operation, report.sequence, rank, lane),
+                     report.culprit, deed(report));
 }
 
 }  // namespace ferry::runtime

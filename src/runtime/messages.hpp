@@ -16,6 +16,8 @@ std::string_view name_of(core::Operation operation);
 
 void log_to_standard_error(std::string_view line);
 
+// How a line about a call starts.
+std::string name_of_call(core::Operation operation, u64 sequence, i32 rank, i32 lane);
 // The whole line, as `rank` logs and throws it.
 std::string describe(const core::Report& report, i32 rank, i32 lane);
 

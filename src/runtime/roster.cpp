@@ -4,19 +4,26 @@
 
 namespace ferry::runtime {
 
+namespace {
+
+void check_option(const char* name, auto value, decltype(value) least, decltype(value) most) {
+  if (value < least || value > most)
+    throw InvalidArgument(fmt::format("{} is {}; it must be from {} to {}", name, value, least, most));
+}
+
+}  // namespace
+
+void check_timeout(std::chrono::milliseconds timeout) {
+  check_option("timeout (ms)", timeout.count(), 1, std::chrono::milliseconds(std::chrono::days(365)).count());
+}
+
 void check_options(const GroupOptions& options) {
-  const auto check = [](const char* name, auto value, decltype(value) least, decltype(value) most) {
-    if (value < least || value > most) {
-      throw InvalidArgument(fmt::format("{} is {}; it must be from {} to {}", name, value, least, most));
-    }
-  };
   constexpr std::size_t kTebibyte = std::size_t{1} << 40;
-  check("lanes", options.lanes, 1, core::kMaxLanes);
-  check("staging_bytes", options.staging_bytes, 0, kTebibyte / 4);
-  check("pool_bytes", options.pool_bytes, 0, kTebibyte);
-  check("sms", options.sms, 0, 1024);
-  check("timeout (ms)", options.timeout.count(), 1,
-        std::chrono::milliseconds(std::chrono::days(365)).count());
+  check_option("lanes", options.lanes, 1, core::kMaxLanes);
+  check_option("staging_bytes", options.staging_bytes, 0, kTebibyte / 4);
+  check_option("pool_bytes", options.pool_bytes, 0, kTebibyte);
+  check_option("sms", options.sms, 0, 1024);
+  check_timeout(options.timeout);
 }
 
 Roster::Card Roster::card_of(const GroupOptions& options, const backend::Backend& backend) {
@@ -27,7 +34,8 @@ Roster::Card Roster::card_of(const GroupOptions& options, const backend::Backend
           .allow_slower_link = options.allow_slower_link,
           .lanes = options.lanes,
           .staging_bytes = options.staging_bytes,
-          .pool_bytes = round_up(options.pool_bytes, backend::kGranule)};
+          .pool_bytes = round_up(options.pool_bytes, backend::kGranule),
+          .nonce = os::random_word()};
 }
 
 Roster::Roster(i32 rank, std::vector<Card> cards) : rank_(rank), cards_(std::move(cards)) {
@@ -69,6 +77,16 @@ std::vector<i32> Roster::sibling_devices() const {
     }
   }
   return ordinals;
+}
+
+std::vector<os::Process> Roster::processes() const {
+  std::vector<os::Process> all;
+  all.reserve(cards_.size());
+  for (const Card& card : cards_) {
+    const bool visible = card.process.pid_namespace == cards_[rank_].process.pid_namespace;
+    all.push_back(visible ? os::Process(card.process.pid) : os::Process());
+  }
+  return all;
 }
 
 std::vector<Link> Roster::links(const backend::Backend& backend) const {

@@ -3,6 +3,7 @@
 
 #include "backend/backend.hpp"
 #include "os/identity.hpp"
+#include "os/process.hpp"
 #include "runtime/collective.hpp"
 
 namespace ferry::runtime {
@@ -18,6 +19,7 @@ class Roster {
     i32 lanes;
     u64 staging_bytes;
     u64 pool_bytes;
+    u64 nonce;  // rank 0's names the group
   };
 
   // Checks this rank's options, and that they agree with the others'.
@@ -30,6 +32,8 @@ class Roster {
   [[nodiscard]] i32 sharing() const;
   // The other devices that ranks of this process use.
   [[nodiscard]] std::vector<i32> sibling_devices() const;
+  // Every rank's. Call it while all are still in set-up.
+  [[nodiscard]] std::vector<os::Process> processes() const;
   // The links to try, in order.
   [[nodiscard]] std::vector<Link> links(const backend::Backend& backend) const;
 
@@ -38,6 +42,7 @@ class Roster {
   std::vector<Card> cards_;
 };
 
+void check_timeout(std::chrono::milliseconds timeout);
 // Throws unless each option lies in its range.
 void check_options(const GroupOptions& options);
 

@@ -1,15 +1,26 @@
 #include "runtime/watchdog.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "runtime/messages.hpp"
+#include "runtime/timeouts.hpp"
 
 namespace ferry::runtime {
 
-Watchdog::Watchdog(i32 rank, std::span<core::Mailbox> mailboxes, const GroupOptions& options)
-    : rank_(rank), mailboxes_(mailboxes), options_(options), ticker_(std::chrono::milliseconds(20), [this] {
+Watchdog::Watchdog(i32 rank, Mail mail, std::vector<os::Process> processes, const Recorder& recorder,
+                   const GroupOptions& options)
+    : rank_(rank),
+      mail_(mail),
+      processes_(std::move(processes)),
+      recorder_(recorder),
+      options_(options),
+      ticker_(std::chrono::milliseconds(20), [this] {
+        look_for_deaths();
         const std::lock_guard lock(mutex_);
         collect();
+        hand_over_unthrown();
       }) {}
 
 void Watchdog::throw_if_halted() {
@@ -19,7 +30,8 @@ void Watchdog::throw_if_halted() {
 void Watchdog::throw_next() {
   const std::lock_guard lock(mutex_);
   collect();
-  if (timeout_) std::rethrow_exception(timeout_);
+  unthrown_since_.reset();
+  if (timeout_) throw Timeout(*timeout_);
   if (refusals_.empty()) return;
   const std::exception_ptr oldest = refusals_.front();
   refusals_.pop_front();
@@ -38,7 +50,7 @@ void Watchdog::keep(std::exception_ptr failure) {
 }
 
 bool Watchdog::halted() const {
-  return std::any_of(mailboxes_.begin(), mailboxes_.end(),
+  return std::any_of(mail_.boxes.begin(), mail_.boxes.end(),
                      [](core::Mailbox& mailbox) { return core::load_acquire(mailbox.timed_out) != 0; });
 }
 
@@ -46,31 +58,80 @@ void Watchdog::clear() {
   const std::lock_guard lock(mutex_);
   collect();
   refusals_.clear();
-  timeout_ = nullptr;
-  for (core::Mailbox& mailbox : mailboxes_) core::store_release(mailbox.timed_out, u64{0});
+  timeout_.reset();
+  unthrown_since_.reset();
+  for (core::Mailbox& mailbox : mail_.boxes) core::store_release(mailbox.timed_out, u64{0});
 }
 
 void Watchdog::collect() {
-  for (i32 lane = 0; lane < std::ssize(mailboxes_); ++lane) {
-    core::Mailbox& mailbox = mailboxes_[lane];
+  for (i32 lane = 0; lane < std::ssize(mail_.boxes); ++lane) {
+    core::Mailbox& mailbox = mail_.boxes[lane];
     for (u64 next = core::load_relaxed(mailbox.taken); next != core::load_acquire(mailbox.posted); ++next) {
-      keep(announce<Refused>(mailbox.refusals[next % core::Mailbox::kRefusals], lane));
+      const core::Report& report = mailbox.refusals[next % core::Mailbox::kRefusals];
+      const Refused refusal(describe(report, rank_, lane), report.culprit);
+      announce(refusal, [] {});
+      keep(std::make_exception_ptr(refusal));
       core::store_release(mailbox.taken, next + 1);
     }
-    if (!timeout_ && core::load_acquire(mailbox.timed_out) != 0)
-      timeout_ = announce<Timeout>(mailbox.timeout, lane);
+    if (timeout_ || core::load_acquire(mailbox.timed_out) == 0) continue;
+    std::vector<Liveness> liveness(processes_.size());
+    std::ranges::transform(processes_, liveness.begin(), &os::Process::liveness);
+    const Timeout& timeout =
+        timeout_.emplace(timeout_of(mailbox.timeout, rank_, lane, mail_.sightings, liveness, options_));
+    announce(timeout, [&] { dump_failure(timeout); });
+    unthrown_since_ = Clock::now();
   }
 }
 
-template <class Failure>
-std::exception_ptr Watchdog::announce(const core::Report& report, i32 lane) const {
-  const Failure failure(describe(report, rank_, lane), report.culprit);
+// The log comes first, and the handler last, since it may end the process.
+void Watchdog::announce(const Error& failure, const std::function<void()>& between) const {
   try {
     options_.log(failure.what());
+    between();
     if (options_.on_failure) options_.on_failure(failure);
   } catch (...) {  // NOLINT(bugprone-empty-catch): the failure itself matters more, and is about to be thrown
   }
-  return std::make_exception_ptr(failure);
+}
+
+std::filesystem::path Watchdog::dump(const std::filesystem::path& directory) {
+  const std::lock_guard lock(mutex_);
+  collect();
+  return recorder_.dump(directory, timeout_ ? &*timeout_ : nullptr);
+}
+
+void Watchdog::dump_failure(const Timeout& timeout) const {
+  try {
+    if (!options_.dump_directory.empty())
+      static_cast<void>(recorder_.dump(options_.dump_directory, &timeout));
+  } catch (const std::exception& error) {
+    options_.log(fmt::format("ferry: rank {}: left no dump: {}", rank_, error.what()));
+  }
+}
+
+void Watchdog::look_for_deaths() {
+  if (Clock::now() < next_look_) return;
+  bool waiting = false;
+  for (core::Mailbox& mailbox : mail_.boxes) {
+    if (core::load_relaxed(mailbox.waiting) == 0) continue;
+    core::store_relaxed(mailbox.waiting, 0U);  // a wait that goes on sets it again
+    waiting = true;
+  }
+  if (!waiting) return;
+  for (std::size_t rank = 0; rank < processes_.size(); ++rank) {
+    if (processes_[rank].liveness() != Liveness::dead) continue;
+    core::store_release(mail_.dead[rank], 1U);
+    core::store_release(mail_.dead.back(), 1U);
+  }
+  next_look_ = Clock::now() + std::chrono::milliseconds(100);
+}
+
+void Watchdog::hand_over_unthrown() {
+  if (!timeout_ || !unthrown_since_ || Clock::now() - *unthrown_since_ < std::chrono::seconds(5)) return;
+  unthrown_since_.reset();
+  try {
+    if (options_.on_unthrown) options_.on_unthrown(*timeout_);
+  } catch (...) {  // NOLINT(bugprone-empty-catch): there is no one to tell
+  }
 }
 
 }  // namespace ferry::runtime

@@ -1,4 +1,5 @@
-// Turns what the lanes post in their mailboxes into log lines, calls of the failure handler, and exceptions.
+// Turns what the lanes post in their mailboxes into log lines, calls of the failure handlers, and exceptions.
+// While a kernel waits, it also tells it which peers have died.
 #pragma once
 
 #include <deque>
@@ -8,14 +9,24 @@
 
 #include "core/mailbox.hpp"
 #include "ferry/group.hpp"
+#include "os/process.hpp"
 #include "os/ticker.hpp"
+#include "runtime/recorder.hpp"
 
 namespace ferry::runtime {
+
+// What a rank's kernels share with its host. See `core::Lane`.
+struct Mail {
+  std::span<core::Mailbox> boxes;
+  std::span<u32> dead;
+  std::span<core::Sighting> sightings;
+};
 
 class Watchdog {
  public:
   // Its thread looks at the mailboxes, so that a program that only replays graphs hears of failures too.
-  Watchdog(i32 rank, std::span<core::Mailbox> mailboxes, const GroupOptions& options);
+  Watchdog(i32 rank, Mail mail, std::vector<os::Process> processes, const Recorder& recorder,
+           const GroupOptions& options);
 
   // Throws the timeout if there has been one.
   void throw_if_halted();
@@ -24,22 +35,33 @@ class Watchdog {
   // A failure that the host found, to be thrown in its turn.
   void add(std::exception_ptr failure);
   [[nodiscard]] bool halted() const;
+  [[nodiscard]] const Recorder& recorder() const { return recorder_; }
+  // With the timeout, if there has been one.
+  std::filesystem::path dump(const std::filesystem::path& directory);
   // With no launch in flight.
   void clear();
 
  private:
   void collect();
   void keep(std::exception_ptr failure);
-  template <class Failure>
-  [[nodiscard]] std::exception_ptr announce(const core::Report& report, i32 lane) const;
+  void announce(const Error& failure, const std::function<void()>& between) const;
+  void dump_failure(const Timeout& timeout) const;
+  void look_for_deaths();
+  void hand_over_unthrown();
+
+  using Clock = std::chrono::steady_clock;
 
   i32 rank_;
-  std::span<core::Mailbox> mailboxes_;
+  Mail mail_;
+  std::vector<os::Process> processes_;
+  Recorder recorder_;
+  Clock::time_point next_look_;
   const GroupOptions& options_;
 
   std::mutex mutex_;
   std::deque<std::exception_ptr> refusals_;
-  std::exception_ptr timeout_;
+  std::optional<Timeout> timeout_;
+  std::optional<Clock::time_point> unthrown_since_;
   os::Ticker ticker_;
 };
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from deep_ep import _prefaces
 from deep_ep._elastic import Bias, Combined, Rows
 from deep_ep._low_latency import LANES, LowLatency
 from deep_ep._transport import Transport, rows_of
@@ -69,7 +70,9 @@ class Buffer(LowLatency):
 
         lanes = LANES if low_latency_mode else 1
         staging = max(min(num_nvl_bytes + num_rdma_bytes, lanes * STREAMING_BYTES), num_rdma_bytes * low_latency_mode)
-        self._transport = Transport(self.group, lanes=lanes, staging_bytes=staging, kept=explicitly_destroy)
+        self._transport = Transport(
+            self.group, lanes=lanes, staging_bytes=staging, kept=explicitly_destroy, prefaces=_prefaces.BUFFER
+        )
         self.rank, self.group_size = self._transport.rank, self._transport.ranks
         self._zero_copy_rows = {}
         self._scratch: dict[bool, torch.Tensor] = {}

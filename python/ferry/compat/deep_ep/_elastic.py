@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from deep_ep import _prefaces
 from deep_ep._handle import EPHandle
 from deep_ep._transport import Transport, rows_of, wait_on_host
 from deep_ep.utils.event import EventHandle, EventOverlap
@@ -67,6 +68,7 @@ class _Buffer:
             lanes=1,
             staging_bytes=min(self.num_bytes, STREAMING_BYTES),
             kept=explicitly_destroy,
+            prefaces=_prefaces.ELASTIC,
             timeout=min(chosen, default=None),
         )
         self.rank_idx = self.scaleup_rank_idx = self._transport.rank

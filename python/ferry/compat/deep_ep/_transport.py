@@ -148,10 +148,25 @@ class _Ahead(Call):
 
 class Transport(Engine):
     def __init__(
-        self, group: object, *, lanes: int, staging_bytes: int, kept: bool, timeout: float | None = None
+        self,
+        group: object,
+        *,
+        lanes: int,
+        staging_bytes: int,
+        kept: bool,
+        prefaces: dict[str, str],
+        timeout: float | None = None,
     ) -> None:
         """`kept`: it lasts until `close` even if it is dropped, for the graphs that were captured on it."""
-        super().__init__(group, lanes=lanes, staging_bytes=staging_bytes, timeout=timeout, names=_NAMES)
+        super().__init__(
+            group,
+            lanes=lanes,
+            staging_bytes=staging_bytes,
+            timeout=timeout,
+            names=_NAMES,
+            prefaces=prefaces,
+            may_end_process=True,
+        )
         if kept:
             _kept.add(self)
         self.on_gpu = self.device.type == "cuda"

@@ -1,0 +1,45 @@
+// A wait that has not ended: where it is in the source, and what it lacks from whom.
+#pragma once
+
+#include <array>
+#include <string_view>
+#include <type_traits>
+
+#include "core/portable.hpp"
+
+namespace ferry::core {
+
+enum class Awaited : u8 { previous_call, own_plan, header, offer, rows, credit, pulls, company };
+
+// A kernel cannot hand the host a string, so a file goes by its place here.
+inline constexpr std::array<std::string_view, 6> kWaitingFiles{
+    "core/combine.hpp",        "core/combine_roles.hpp", "core/dispatch.hpp",
+    "core/dispatch_roles.hpp", "core/handshake.hpp",     "cuda/plan.cuh"};
+
+// It does not compile for a file that is not listed.
+constexpr u8 waiting_file(std::string_view path) {
+  u8 index = 0;
+  while (!path.ends_with(kWaitingFiles.at(index))) ++index;
+  return index;
+}
+
+struct Wait {
+  Awaited awaited;
+  u8 file;
+  u16 line;
+};
+
+#define FERRY_WAIT_FOR(what)                                                                        \
+  ::ferry::core::Wait {                                                                             \
+    ::ferry::core::Awaited::what,                                                                   \
+        std::integral_constant<::ferry::u8, ::ferry::core::waiting_file(__FILE__)>::value, __LINE__ \
+  }
+
+struct Stall {
+  Wait wait;
+  i32 rank;
+  u64 expected;  // of the flag that the rank has yet to write
+  u64 seen;
+};
+
+}  // namespace ferry::core

@@ -1,0 +1,178 @@
+#include "runtime/timeouts.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "runtime/messages.hpp"
+
+namespace ferry::runtime {
+namespace {
+
+using core::Awaited;
+using core::Milestone;
+
+struct Phase {
+  std::string_view name;
+  std::string_view counter;
+  std::optional<Milestone> of_all;  // set if the wait is for this milestone of every rank
+  std::string_view omission;        // what the awaited rank did
+};
+
+const Phase& phase_of(Awaited awaited) {
+  static constexpr std::array<Phase, 8> kPhases{{
+      {"previous call", "finished", Milestone::finished, "did not finish the call before"},
+      {"plan", "blocks", std::nullopt, "did not get all of its SMs"},
+      {"headers", "headed", Milestone::headed, "did not make the call"},
+      {"offers", "offered", std::nullopt, "did not say where its rows go"},
+      {"rows", "filled", std::nullopt, "did not send its rows"},
+      {"credits", "freed", std::nullopt, "did not take the rows sent to it"},
+      {"pulls", "finished", Milestone::finished, "did not finish reading this rank's rows"},
+      {"arrival", "finished", std::nullopt, "has given up on the call"},
+  }};
+  return kPhases.at(static_cast<std::size_t>(awaited));
+}
+
+double seconds(std::chrono::nanoseconds time) { return std::chrono::duration<double>(time).count(); }
+
+std::string line_of(const MissingRank& missing) {
+  constexpr std::array<std::string_view, 4> kStates{"alive but late", "stopped", "dead",
+                                                    "alive or not, unknown"};
+  const bool late = missing.liveness == Liveness::alive;
+  return fmt::format(
+      "rank {} ({}{}; {}; {} is {}, expected {})", missing.rank, missing.victim ? "a victim, " : "",
+      missing.victim && late ? "alive" : kStates.at(static_cast<std::size_t>(missing.liveness)),
+      missing.activity, missing.counter, missing.seen, missing.expected);
+}
+
+class Inquest {
+ public:
+  Inquest(const core::TimeoutReport& report, i32 rank, std::span<const core::Sighting> sightings,
+          std::span<const Liveness> liveness)
+      : report_(report),
+        phase_(phase_of(report.stall.wait.awaited)),
+        rank_(rank),
+        sightings_(sightings),
+        liveness_(liveness) {}
+
+  [[nodiscard]] TimeoutRecord record(i32 lane) const {
+    const core::Errand& errand = report_.errand;
+    const bool moves_rows = errand.operation <= core::Operation::combine;
+    TimeoutRecord record{.rank = rank_,
+                         .operation = std::string(name_of(errand.operation)),
+                         .sequence = report_.sequence,
+                         .lane = lane,
+                         .layout = moves_rows ? std::optional(errand.layout) : std::nullopt,
+                         .host_waited = errand.host_waits,
+                         .phase = std::string(phase_.name),
+                         .file = "src/" + std::string(core::kWaitingFiles.at(report_.stall.wait.file)),
+                         .line = report_.stall.wait.line,
+                         .waited = std::chrono::nanoseconds(report_.waited_ns),
+                         .limit = std::chrono::nanoseconds(report_.limit_ns),
+                         .missing = {entry_of(culprit_)}};
+    for (i32 rank = 0; rank < std::ssize(sightings_); ++rank) {
+      if (rank != culprit_ && (rank == report_.stall.rank || lags(rank)))
+        record.missing.push_back(entry_of(rank));
+    }
+    return record;
+  }
+
+  // In words that follow the culprit's name.
+  [[nodiscard]] std::string cause(const TimeoutRecord& record) const {
+    const i32 awaited = report_.stall.rank;
+    if (report_.stall.wait.awaited == Awaited::company)
+      return fmt::format("missed a deadline, and rank {} {}", awaited, phase_.omission);
+    if (liveness_[culprit_] == Liveness::dead && awaited != culprit_) return "is dead";
+    std::string text = awaited == culprit_ ? "" : fmt::format("is not responding, so rank {} ", awaited);
+    if (liveness_[culprit_] == Liveness::dead) return fmt::format("is dead, and {}", phase_.omission);
+    if (liveness_[culprit_] == Liveness::stopped)
+      text = awaited == culprit_ ? "is stopped, and " : fmt::format("is stopped, so rank {} ", awaited);
+    text += phase_.omission;
+    if (record.limit.count() == 0) return text + " before the wait was interrupted";
+    if (record.waited < record.limit) return text + " before another rank gave up";
+    return fmt::format("{} within {:g} s", text, seconds(record.limit));
+  }
+
+ private:
+  [[nodiscard]] u64 finished(i32 rank) const { return sightings_[rank][Milestone::finished]; }
+  [[nodiscard]] core::Verdict verdict(i32 rank) const { return {sightings_[rank][Milestone::abandoned]}; }
+  [[nodiscard]] bool gave_up(i32 rank) const { return verdict(rank).sequence() > finished(rank); }
+  [[nodiscard]] bool waits(i32 rank) const { return sightings_[rank][Milestone::stalled] > finished(rank); }
+  [[nodiscard]] bool lags(i32 rank) const {
+    return phase_.of_all && sightings_[rank][*phase_.of_all] < report_.stall.expected;
+  }
+
+  // The kernel's choice, unless that is a rank that waits itself: then one may have been stopped as it
+  // waited.
+  [[nodiscard]] i32 find_culprit() const {
+    if (!waits(report_.culprit) || liveness_[report_.culprit] != Liveness::alive) return report_.culprit;
+    for (i32 rank = 0; rank < std::ssize(sightings_); ++rank) {
+      if (liveness_[rank] == Liveness::stopped && finished(rank) < report_.sequence && !gave_up(rank))
+        return rank;
+    }
+    return report_.culprit;
+  }
+
+  [[nodiscard]] std::string activity_of(i32 rank) const {
+    const core::Heading heading{sightings_[rank][Milestone::headed]};
+    const std::string call = fmt::format("{} {}", name_of(heading.operation()), heading.sequence());
+    if (gave_up(rank))
+      return fmt::format("gave up on call {}, blaming rank {}", verdict(rank).sequence(),
+                         verdict(rank).culprit());
+    if (heading.sequence() > finished(rank)) return (waits(rank) ? "waiting in " : "in ") + call;
+    if (waits(rank)) return fmt::format("waiting to start call {}", finished(rank) + 1);
+    if (heading.sequence() < finished(rank)) return "no call since the reset";
+    return finished(rank) == 0 ? "no call yet" : "finished " + call;
+  }
+
+  [[nodiscard]] MissingRank entry_of(i32 rank) const {
+    MissingRank entry{rank,
+                      "finished",
+                      report_.sequence,
+                      finished(rank),
+                      activity_of(rank),
+                      liveness_[rank],
+                      rank != culprit_ && (waits(rank) || gave_up(rank))};
+    const core::Stall& stall = report_.stall;
+    if (stall.wait.awaited == Awaited::company || (rank != stall.rank && !lags(rank))) return entry;
+    const u64 unit = phase_.of_all == Milestone::headed ? core::Heading::kOperations : 1;
+    entry.counter = phase_.counter;
+    entry.expected = stall.expected / unit;
+    entry.seen = (rank != stall.rank && phase_.of_all ? sightings_[rank][*phase_.of_all] : stall.seen) / unit;
+    return entry;
+  }
+
+  const core::TimeoutReport& report_;
+  const Phase& phase_;
+  i32 rank_;
+  std::span<const core::Sighting> sightings_;
+  std::span<const Liveness> liveness_;
+  i32 culprit_ = find_culprit();
+};
+
+}  // namespace
+
+Timeout timeout_of(const core::TimeoutReport& report, i32 rank, i32 lane,
+                   std::span<const core::Sighting> sightings, std::span<const Liveness> liveness,
+                   const GroupOptions& options) {
+  const Inquest inquest(report, rank, sightings, liveness);
+  TimeoutRecord record = inquest.record(lane);
+  std::string line = fmt::format(
+      "{} timed out: rank {} {}; FATAL, later calls fail until the group is reset. Waited {:.2f} s of {:g} "
+      "for {} at {}:{}. Missing:",
+      name_of_call(report.errand.operation, report.sequence, rank, lane), record.missing.front().rank,
+      inquest.cause(record), seconds(record.waited), seconds(record.limit), record.phase, record.file,
+      record.line);
+  // A pipe keeps a line whole up to 4 KiB.
+  constexpr std::size_t kMostListed = 24;
+  const std::size_t listed = std::min(record.missing.size(), kMostListed);
+  for (std::size_t i = 0; i < listed; ++i) line += (i == 0 ? " " : ", ") + line_of(record.missing[i]);
+  if (listed < record.missing.size()) line += fmt::format(", and {} more", record.missing.size() - listed);
+  try {
+    if (options.preface) line = options.preface(record) + line;
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the timeout matters more
+  }
+  return {line, std::move(record)};
+}
+
+}  // namespace ferry::runtime

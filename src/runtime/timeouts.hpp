@@ -1,0 +1,16 @@
+// From what a kernel saw when it gave up, to a record and its line.
+#pragma once
+
+#include <span>
+
+#include "core/mailbox.hpp"
+#include "ferry/group.hpp"
+
+namespace ferry::runtime {
+
+// `sightings` and `liveness` have an entry a rank.
+Timeout timeout_of(const core::TimeoutReport& report, i32 rank, i32 lane,
+                   std::span<const core::Sighting> sightings, std::span<const Liveness> liveness,
+                   const GroupOptions& options);
+
+}  // namespace ferry::runtime
