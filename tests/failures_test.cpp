@@ -213,6 +213,32 @@ TEST_P(Suite, ADeadlineChangesUnderARunningCallAndThePeersHear) {
   });
 }
 
+// Rank 1 gives up on rank 2 in lane 1. So it is missing from lane 0 too, where rank 0 waits.
+TEST_P(Suite, AVerdictReachesTheOtherLanes) {
+  run(3, [](Rank& r) {
+    r.options.timeout = 1h;
+    Group group = r.group();
+    Scenario scenario = scattered({1, 1, 1}, 3, 1);
+    scenario.max_tokens = 1;
+    Trial trial(scenario, group, *r.machine);
+    Launch launch = r.launch();
+    launch.lane = 1;
+    Sent sent;
+    if (r.rank == 0) sent = group.send_dispatch(trial.tokens(), trial.routing(), launch);
+    r.machine->synchronize();
+    r.barrier();
+    if (r.rank == 0) r.failure_of<Timeout>(group, 2, [&] { group.barrier(r.launch()); });
+    if (r.rank == 1) {
+      group.set_timeout(200ms);
+      r.failure_of<Timeout>(group, 2, [&] { group.dispatch(trial.tokens(), trial.routing(), launch); });
+      group.set_timeout(30s);
+    }
+    group.reset();
+    if (r.rank == 2) std::this_thread::sleep_for(100ms);  // no verdict outlives the reset
+    trial.round_trip(r.launch());
+  });
+}
+
 // F6
 TEST_P(Suite, TheStatisticsNameALateRank) {
   run(3, [](Rank& r) {

@@ -31,8 +31,8 @@ def _failure(dumps: list[Dump]) -> Iterator[str]:
     blames = {rank: failure.missing[0].rank for rank, failure in failures.items()}
     # A rank that blames another is a victim itself, so a vote for it passes on.
     votes: collections.Counter[int] = collections.Counter()
-    for rank in blames:
-        culprit, passed = blames[rank], {rank}
+    for rank, blamed in blames.items():
+        culprit, passed = blamed, {rank}
         while culprit in blames and culprit not in passed:
             passed.add(culprit)
             culprit = blames[culprit]
@@ -42,7 +42,8 @@ def _failure(dumps: list[Dump]) -> Iterator[str]:
         order = ("dead", "stopped", "alive", "unknown")
         failure, best = min(seen, key=lambda pair: order.index(pair[1].liveness) if pair[1].liveness in order else 4)
         state = _STATES.get(best.liveness, best.liveness)
-        yield f"Root cause: rank {culprit} was {state} in {failure.operation} {failure.sequence}. Last heard: {best.activity}."
+        call = f"{failure.operation} {failure.sequence}"
+        yield f"Root cause: rank {culprit} was {state} in {call}. Last heard: {best.activity}."
     victims = failures.keys() | {rank.rank for failure in failures.values() for rank in failure.missing if rank.victim}
     if victims := victims - votes.keys():
         yield f"Victims: {_ranks(victims)}."
@@ -71,9 +72,11 @@ def _pace(dumps: list[Dump]) -> Iterator[str]:
     latest = max(lateness, key=lateness.__getitem__, default=None)
     others = [late for peer, late in lateness.items() if peer != latest]
     if latest is not None and lateness[latest] > max(transfers[slowest] - usual, usual / 4, 2 * max(others, default=0)):
-        yield f"Straggler: rank {latest} arrives late, by {_time(lateness[latest])} a call. Look at what it does between calls."
+        late = _time(lateness[latest])
+        yield f"Straggler: rank {latest} arrives late, by {late} a call. Look at what it does between calls."
     elif transfers[slowest] > 1.5 * usual:
-        yield f"Straggler: rank {slowest} transfers slowly, in {_time(transfers[slowest])} a call. Look at its load and its link."
+        slow = _time(transfers[slowest])
+        yield f"Straggler: rank {slowest} transfers slowly, in {slow} a call. Look at its load and its link."
     else:
         yield "No straggler."
     yield f"Once all ranks have arrived, a call takes {_time(usual)}."
@@ -88,7 +91,8 @@ def _load(dumps: list[Dump]) -> Iterator[str]:
     if not (total := sum(by_rank.values())):
         return
     busiest = max(by_rank, key=by_rank.__getitem__)
-    yield f"Load: rank {busiest} has the most picks, {by_rank[busiest] * len(by_rank) / total:.2f} times the mean. Busiest experts:"
+    share = by_rank[busiest] * len(by_rank) / total
+    yield f"Load: rank {busiest} has the most picks, {share:.2f} times the mean. Busiest experts:"
     experts = [
         (picks, dump.rank, local) for dump in dumps if dump.whole for local, picks in enumerate(dump.expert_picks)
     ]

@@ -7,6 +7,7 @@ import threading
 
 from ferry import _core
 
+_END = "\0\n"
 _logger = logging.getLogger("ferry")
 _readers: dict[int, threading.Thread] = {}  # by process, since a thread does not survive a fork
 
@@ -14,16 +15,16 @@ _readers: dict[int, threading.Thread] = {}  # by process, since a thread does no
 def _forward(pipe: int) -> None:
     with open(pipe, encoding="utf-8", errors="replace") as lines:
         for line in lines:
-            if line == "\n":
+            if line == _END:
                 return
             _logger.log(logging.ERROR if " timed out: " in line else logging.WARNING, "%s", line.rstrip("\n"))
 
 
-def _flush(pipe: int) -> None:
-    if reader := _readers.get(os.getpid()):
+def _flush(pipe: int, reader: threading.Thread) -> None:
+    if reader is _readers.get(os.getpid()):
         _core.set_log_pipe(-1)
         os.set_blocking(pipe, True)
-        os.write(pipe, b"\n")
+        os.write(pipe, _END.encode())
         reader.join(1)
 
 
@@ -35,7 +36,7 @@ def route() -> None:
     os.set_blocking(sink, False)  # a line that does not fit goes to stderr
     reader = _readers[os.getpid()] = threading.Thread(target=_forward, args=(source,), name="ferry-log", daemon=True)
     reader.start()
-    atexit.register(_flush, sink)
+    atexit.register(_flush, sink, reader)
     _core.set_log_pipe(sink)
 
 

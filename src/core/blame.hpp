@@ -19,19 +19,21 @@ FERRY_HD bool is_waiting(const Frame& frame, i32 rank) {
          load_relaxed(frame.milestone(Milestone::finished, rank));
 }
 
-FERRY_HD Verdict verdict_of(const Frame& frame, i32 rank) {
-  return {load_acquire(frame.milestone(Milestone::abandoned, rank))};
+// Whom `rank` blames if it has halted, or else -1.
+FERRY_HD i32 verdict_of(const Frame& frame, i32 rank) {
+  return static_cast<i32>(load_acquire(frame.milestone(Milestone::halted, rank))) - 1;
 }
 
 FERRY_HD bool has_given_up(const Frame& frame, i32 rank) {
-  return verdict_of(frame, rank).sequence() >= frame.sequence;
+  return load_acquire(frame.milestone(Milestone::abandoned, rank)) >= frame.sequence;
 }
 
+// Whomever a rank that has halted blames, since a wait that it ends early has had no time to plead. Otherwise
 // `awaited` itself, unless it is waiting too. Then the rank that is furthest behind without waiting.
 FERRY_HD i32 culprit_behind(const Frame& frame, i32 awaited) {
-  const Verdict verdict = verdict_of(frame, awaited);
-  if (verdict.sequence() > load_relaxed(frame.milestone(Milestone::finished, awaited)))
-    return verdict.culprit();
+  for (const i32 rank : below(frame.lane.ranks)) {
+    if (const i32 verdict = verdict_of(frame, rank); verdict >= 0) return verdict;
+  }
   i32 culprit = awaited;
   u64 least = frame.sequence;
   for (const i32 rank : below(frame.lane.ranks)) {
@@ -53,7 +55,7 @@ FERRY_HD i32 dead_rank(const Frame& frame) {
     // In this order: a rank that finishes and then exits has done no harm.
     if (load_acquire(lane.dead[rank]) == 0) continue;
     const u64 finished = load_acquire(frame.milestone(Milestone::finished, rank));
-    if (finished < frame.sequence && verdict_of(frame, rank).sequence() <= finished) return rank;
+    if (finished < frame.sequence && verdict_of(frame, rank) < 0) return rank;
   }
   return -1;
 }
@@ -61,8 +63,8 @@ FERRY_HD i32 dead_rank(const Frame& frame) {
 // Whether some rank will never finish this call, so that there is no use in waiting out the deadline.
 FERRY_HD bool is_doomed(const Frame& frame) {
   for (const i32 rank : below(frame.lane.ranks)) {
-    const u64 abandoned = verdict_of(frame, rank).sequence();
-    if (abandoned <= frame.sequence && abandoned > load_relaxed(frame.milestone(Milestone::finished, rank)))
+    if (verdict_of(frame, rank) >= 0 &&
+        load_relaxed(frame.milestone(Milestone::finished, rank)) < frame.sequence)
       return true;
   }
   return dead_rank(frame) >= 0;
@@ -89,11 +91,14 @@ FERRY_HD void give_up(const Frame& frame, Stall stall, u64 waited_ns) {
 template <class Crew>
 FERRY_HD void abandon(Crew& crew, const Frame& frame) {
   const Lane& lane = frame.lane;
-  const auto culprit = static_cast<i32>(load_relaxed<Scope::rank>(*lane.halted)) - 1;
+  const u64 verdict = load_relaxed<Scope::rank>(*lane.halted);
   for (const i32 rank : by_thread(crew, lane.ranks)) {
+    for (const i32 index : below(lane.count)) {
+      byte* const part = lane.peers[rank].window + index * lane.layout.bytes();
+      store_relaxed(lane.layout.milestone(part, Milestone::halted, lane.rank), verdict);
+    }
     byte* const window = frame.peers[rank].window;
-    store_release(lane.layout.milestone(window, Milestone::abandoned, lane.rank),
-                  Verdict::of(frame.sequence, culprit).word);
+    store_release(lane.layout.milestone(window, Milestone::abandoned, lane.rank), frame.sequence);
     Crew::Idler::wake(window);
   }
 }

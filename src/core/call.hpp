@@ -34,6 +34,7 @@ struct Addresses {
 
 struct Lane {
   i32 index = 0;
+  i32 count = 0;  // of the lanes
   i32 rank = 0;
   i32 ranks = 0;
   WindowLayout layout;

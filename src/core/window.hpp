@@ -15,7 +15,8 @@ enum class Milestone : u8 {
   offered,
   finished,
   stalled,    // it has waited for half of its deadline, so it is alive and held up by another rank
-  abandoned,  // it has given up. This one holds a `Verdict`.
+  abandoned,  // it has given up on that call
+  halted,  // not a sequence number: it has given up in some lane, and this is the rank that it blames, plus 1
   count
 };
 
@@ -30,15 +31,6 @@ struct Heading {
   }
   [[nodiscard]] u64 sequence() const { return word / kOperations; }
   [[nodiscard]] Operation operation() const { return static_cast<Operation>(word % kOperations); }
-};
-
-// The call that a rank gave up on, and whom it blames. One word, so that it needs no flag.
-struct Verdict {
-  u64 word;
-
-  FERRY_HD static Verdict of(u64 sequence, i32 culprit) { return {sequence * kMaxRanks + culprit}; }
-  [[nodiscard]] FERRY_HD u64 sequence() const { return word / kMaxRanks; }
-  [[nodiscard]] FERRY_HD i32 culprit() const { return static_cast<i32>(word % kMaxRanks); }
 };
 
 class WindowLayout {

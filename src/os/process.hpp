@@ -15,6 +15,7 @@ namespace ferry::os {
 
 struct ProcessStatus {
   char state = 0;
+  int threads = 0;
   std::uint64_t started = 0;  // tells a process from a later one of the same number
 
   static std::optional<ProcessStatus> of(std::int64_t pid) {
@@ -26,9 +27,9 @@ struct ProcessStatus {
     std::istringstream fields(text.substr(name_end + 1));
     ProcessStatus status;
     fields >> status.state;
-    constexpr int kFieldsBetween = 18;
+    constexpr int kFieldsBetween = 16;
     for (int field = 0; field < kFieldsBetween; ++field) fields >> text;
-    return fields >> status.started ? std::optional(status) : std::nullopt;
+    return fields >> status.threads >> text >> status.started ? std::optional(status) : std::nullopt;
   }
 };
 
@@ -45,7 +46,9 @@ class Process {
     // The file also fails to open when this process has run out of descriptors.
     if (!now)
       return ::kill(static_cast<pid_t>(pid_), 0) != 0 && errno == ESRCH ? Liveness::dead : Liveness::unknown;
-    if (now->started != first_->started || now->state == 'Z' || now->state == 'X') return Liveness::dead;
+    // The state is the main thread's, which may have ended before the others.
+    const bool ended = (now->state == 'Z' || now->state == 'X') && now->threads <= 1;
+    if (ended || now->started != first_->started) return Liveness::dead;
     return now->state == 'T' || now->state == 't' ? Liveness::stopped : Liveness::alive;
   }
 

@@ -146,6 +146,7 @@ Pool& Engine::pool() {
 
 core::Lane Engine::lane(i32 index) const {
   return {.index = index,
+          .count = options_.lanes,
           .rank = rank(),
           .ranks = ranks(),
           .layout = layout(),
@@ -186,6 +187,8 @@ void Engine::reset() {
       backend_->copy(&lane_states_[index].sequence, &sequence, sizeof sequence);
       backend_->copy(&layout().milestone(lane(index).window, core::Milestone::finished, 0), finished.data(),
                      std::span(finished).size_bytes());
+      backend_->zero(&layout().milestone(lane(index).window, core::Milestone::halted, 0),
+                     sizeof(u64) * ranks());
     }
     backend_->zero(halted_, sizeof(u32));
     pool_->reclaim();

@@ -80,13 +80,16 @@ class Inquest {
   // In words that follow the culprit's name.
   [[nodiscard]] std::string cause(const TimeoutRecord& record) const {
     const i32 awaited = report_.stall.rank;
-    if (report_.stall.wait.awaited == Awaited::company)
-      return fmt::format("missed a deadline, and rank {} {}", awaited, phase_.omission);
-    if (liveness_[culprit_] == Liveness::dead && awaited != culprit_) return "is dead";
-    std::string text = awaited == culprit_ ? "" : fmt::format("is not responding, so rank {} ", awaited);
-    if (liveness_[culprit_] == Liveness::dead) return fmt::format("is dead, and {}", phase_.omission);
-    if (liveness_[culprit_] == Liveness::stopped)
-      text = awaited == culprit_ ? "is stopped, and " : fmt::format("is stopped, so rank {} ", awaited);
+    const bool came_late = report_.stall.wait.awaited == Awaited::company;
+    if (liveness_[culprit_] == Liveness::dead)
+      return awaited == culprit_ && !came_late ? fmt::format("is dead, and {}", phase_.omission) : "is dead";
+    if (came_late) return fmt::format("missed a deadline, and rank {} {}", awaited, phase_.omission);
+    const bool stopped = liveness_[culprit_] == Liveness::stopped;
+    std::string text = stopped ? "is stopped, and " : "";
+    if (awaited != culprit_) {
+      text = fmt::format("is {}, {} rank {} ", stopped ? "stopped" : "not responding",
+                         waits(awaited) || gave_up(awaited) ? "so" : "and", awaited);
+    }
     text += phase_.omission;
     if (record.limit.count() == 0) return text + " before the wait was interrupted";
     if (record.waited < record.limit) return text + " before another rank gave up";
@@ -95,8 +98,7 @@ class Inquest {
 
  private:
   [[nodiscard]] u64 finished(i32 rank) const { return sightings_[rank][Milestone::finished]; }
-  [[nodiscard]] core::Verdict verdict(i32 rank) const { return {sightings_[rank][Milestone::abandoned]}; }
-  [[nodiscard]] bool gave_up(i32 rank) const { return verdict(rank).sequence() > finished(rank); }
+  [[nodiscard]] bool gave_up(i32 rank) const { return sightings_[rank][Milestone::halted] != 0; }
   [[nodiscard]] bool waits(i32 rank) const { return sightings_[rank][Milestone::stalled] > finished(rank); }
   [[nodiscard]] bool lags(i32 rank) const {
     return phase_.of_all && sightings_[rank][*phase_.of_all] < report_.stall.expected;
@@ -117,8 +119,7 @@ class Inquest {
     const core::Heading heading{sightings_[rank][Milestone::headed]};
     const std::string call = fmt::format("{} {}", name_of(heading.operation()), heading.sequence());
     if (gave_up(rank))
-      return fmt::format("gave up on call {}, blaming rank {}", verdict(rank).sequence(),
-                         verdict(rank).culprit());
+      return fmt::format("gave up, blaming rank {}", sightings_[rank][Milestone::halted] - 1);
     if (heading.sequence() > finished(rank)) return (waits(rank) ? "waiting in " : "in ") + call;
     if (waits(rank)) return fmt::format("waiting to start call {}", finished(rank) + 1);
     if (heading.sequence() < finished(rank)) return "no call since the reset";
