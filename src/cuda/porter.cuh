@@ -7,6 +7,15 @@
 
 namespace ferry::gpu {
 
+// The linter's host pass knows neither intrinsic.
+#ifdef __CUDA_ARCH__
+__device__ __forceinline__ uint4 load_cached(const uint4* vector) { return __ldca(vector); }
+__device__ __forceinline__ uint4 load_streaming(const uint4* vector) { return __ldcs(vector); }
+#else
+__device__ inline uint4 load_cached(const uint4* vector) { return *vector; }
+__device__ inline uint4 load_streaming(const uint4* vector) { return *vector; }
+#endif
+
 // A piece of a row that lies at a multiple of 16 bytes. A lane's loads are all in flight together.
 class Vectors {
  public:
@@ -34,7 +43,7 @@ class Vectors {
     Accumulator<type> sums[kCount];
     for (const i32 index : core::below(count)) {
       const core::Term term = terms[index];
-      const Vectors row(term.row, bytes, [](const uint4* vector) { return __ldca(vector); });
+      const Vectors row(term.row, bytes, [](const uint4* vector) { return load_cached(vector); });
 #pragma unroll
       for (i32 i = 0; i < kCount; ++i) sums[i].add(term.weight, row.vectors_[i]);
     }
@@ -92,7 +101,7 @@ class Porter : public Warp {
 
   // No row is read twice.
   __device__ __forceinline__ static Piece take(const byte* row, i32 bytes) {
-    return {row, bytes, [](const uint4* vector) { return __ldcs(vector); }};
+    return {row, bytes, [](const uint4* vector) { return load_streaming(vector); }};
   }
 
   __device__ __forceinline__ static void sum(byte* out, const core::Term* terms, i32 count, i32 bytes,
