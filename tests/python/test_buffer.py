@@ -4,6 +4,7 @@ import itertools
 import os
 import tempfile
 import threading
+import time
 
 import pytest
 import torch
@@ -179,7 +180,9 @@ def test_low_latency_formats_handle_and_statistics(rank):
     buffer = low_latency(hidden=1024)
     load = torch.zeros(4, dtype=torch.int32, device=DEVICE)
     waits = torch.zeros(3, dtype=torch.int64, device=DEVICE)
-    for round_scale, ue8m0 in ((False, False), (True, False), (True, True)):
+    for late, (round_scale, ue8m0) in enumerate(((False, False), (True, False), (True, True))):
+        dist.barrier()
+        time.sleep(0.5 * (rank == late))
         (rows, scales), counts, handle, event, hook = buffer.low_latency_dispatch(
             batch.x, batch.ids, 8, 12, load, waits, round_scale=round_scale, use_ue8m0=ue8m0
         )
@@ -191,7 +194,7 @@ def test_low_latency_formats_handle_and_statistics(rank):
         batch.check_slabs(rows, counts, every_rows)
         batch.check_slabs(scales, counts, every_scales)
     assert load.tolist() == [3 * count for count in batch.counts()]
-    assert waits.min() >= 0 < waits.sum()
+    assert waits.sign().tolist() == [peer != rank for peer in range(3)]
 
     sources, ranges, *sizes = handle
     assert sizes == [8, 1024, 12]
