@@ -8,7 +8,7 @@ namespace {
 
 // What each row of the output must hold.
 struct Content {
-  enum class Kind : std::uint8_t { unused, padding, token };
+  enum class Kind : std::uint8_t { unused, padding, emptied, token };
   Kind kind = Kind::unused;
   int source = 0;
   int token = 0;
@@ -61,13 +61,14 @@ class DispatchCheck {
     const std::size_t width = scenario_.picks + 2;
     auto max_tokens = static_cast<int>(scenario_.max_tokens);
     for (int rank = 0; rank < scenario_.ranks(); ++rank)
-      max_tokens = std::max(max_tokens, scenario_.tokens(rank));
+      max_tokens = std::max(max_tokens, scenario_.fate(rank) == Fate::absent ? 0 : scenario_.tokens(rank));
     std::vector<int> found = machine_.download<int>(route_.origins);
     std::vector<int> expected;
     for (const Model::Arrival& arrival : arrivals_) {
-      expected.push_back(arrival.source * max_tokens + arrival.token);
+      const bool emptied = scenario_.fate(arrival.source) == Fate::midway;
+      expected.push_back(arrival.source * max_tokens + (emptied ? 0 : arrival.token));
       expected.push_back(found.at(expected.size()));  // Ferry's own
-      expected.insert(expected.end(), arrival.rows.begin(), arrival.rows.end());
+      for (const int row : arrival.rows) expected.push_back(emptied ? -1 : row);
     }
     found.resize(arrivals_.size() * width);
     expect_equal(found, expected, "origins");
@@ -82,16 +83,17 @@ class DispatchCheck {
       }
     }
     for (const Model::Arrival& arrival : arrivals_) {
+      const auto kind =
+          scenario_.fate(arrival.source) == Fate::present ? Content::Kind::token : Content::Kind::emptied;
       for (int k = 0; k < scenario_.picks; ++k) {
-        if (arrival.rows[k] >= 0)
-          contents_.at(arrival.rows[k]) = {Content::Kind::token, arrival.source, arrival.token, k};
+        if (arrival.rows[k] >= 0) contents_.at(arrival.rows[k]) = {kind, arrival.source, arrival.token, k};
       }
     }
   }
 
   [[nodiscard]] bool specified(std::int64_t row) const {
     const Content::Kind kind = contents_[row].kind;
-    return kind == Content::Kind::token || (kind == Content::Kind::padding && scenario_.zero_padding);
+    return kind == Content::Kind::padding ? scenario_.zero_padding : kind != Content::Kind::unused;
   }
 
   void check_rows() {

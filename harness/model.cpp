@@ -23,8 +23,9 @@ Model::Model(const Scenario& scenario, int rank)
   std::vector<int> held(ranks);
   for (const int owner : owners_) local_ids_.push_back(held[owner]++);
   counts_.resize(held[rank]);
-  for (const std::vector<std::int64_t>& ids : scenario.ids) {
-    for (const std::int64_t id : ids) {
+  for (int source = 0; source < ranks; ++source) {
+    if (scenario.fate(source) == Fate::absent) continue;
+    for (const std::int64_t id : scenario.ids[source]) {
       if (owner(id) == rank) ++counts_[local_ids_[id]];
     }
   }
@@ -43,6 +44,11 @@ Model::Model(const Scenario& scenario, int rank)
     numbers_[i] = value_of(bits, type);
     std::memcpy(&encoded_numbers_[i * size_of(type)], &bits, size_of(type));
   }
+}
+
+bool Model::answered(std::int64_t id, bool with_ranks_lost_midway) const {
+  const Fate fate = id < 0 ? Fate::absent : scenario_.fate(owner(id));
+  return fate == Fate::present || (fate == Fate::midway && with_ranks_lost_midway);
 }
 
 std::int64_t Model::key(std::int64_t kind, int source, int token, int k) const {
@@ -95,7 +101,7 @@ std::vector<Model::Arrival> Model::arrivals(std::int64_t slab_rows) const {
   std::vector<Arrival> arrivals;
   for (int source = 0; source < scenario_.ranks(); ++source) {
     for (int token = 0; token < scenario_.tokens(source); ++token) {
-      if (picks_on(rank_, source, token) == 0) continue;
+      if (picks_on(rank_, source, token) == 0 || scenario_.fate(source) == Fate::absent) continue;
       Arrival arrival{source, token, std::vector<int>(scenario_.picks, -1)};
       for (int k = 0; k < scenario_.picks; ++k) {
         const int local = local_id(scenario_.id(source, token, k));
@@ -129,7 +135,7 @@ void Model::add(std::vector<float>& total, float weight, std::int64_t offset) co
   }
 }
 
-std::vector<std::byte> Model::sum(int token) const {
+std::vector<std::byte> Model::sum(int token, bool with_ranks_lost_midway) const {
   const Type type = scenario_.sum_type;
   const auto owner_of = [&](int k) { return owner(scenario_.id(rank_, token, k)); };
   const auto add_pick = [&](std::vector<float>& to, int k) {
@@ -140,7 +146,7 @@ std::vector<std::byte> Model::sum(int token) const {
   std::vector<float> total(scenario_.sum_columns());
   for (int which = 0; which < scenario_.biases; ++which) add(total, 1, key(kBias, rank_, token, which));
   for (int k = 0; k < scenario_.picks; ++k) {
-    if (owner_of(k) < 0) continue;
+    if (!answered(scenario_.id(rank_, token, k), with_ranks_lost_midway)) continue;
     if (every_row_travels()) {
       add_pick(total, k);
       continue;

@@ -23,6 +23,9 @@ class Model {
   [[nodiscard]] int owner(std::int64_t id) const { return id < 0 ? -1 : owners_[id]; }
   [[nodiscard]] int local_id(std::int64_t id) const { return owner(id) == rank_ ? local_ids_[id] : -1; }
 
+  // Whether a pick has an expert, on a rank that is there to answer.
+  [[nodiscard]] bool answered(std::int64_t id, bool with_ranks_lost_midway = false) const;
+
   // Inputs. Rows are slices of one long tape of noise, so they cost nothing to make.
   [[nodiscard]] std::span<const std::byte> row(int source, int token) const;
   [[nodiscard]] std::span<const std::byte> scales(int source, int token) const;
@@ -40,7 +43,7 @@ class Model {
   [[nodiscard]] std::vector<Arrival> arrivals(std::int64_t slab_rows) const;
 
   // The combine's result for one of this rank's tokens.
-  [[nodiscard]] std::vector<std::byte> sum(int token) const;
+  [[nodiscard]] std::vector<std::byte> sum(int token, bool with_ranks_lost_midway = false) const;
 
   // The fewest bytes of rows that this rank can send to `peer`.
   [[nodiscard]] std::int64_t dispatch_bytes_to(int peer) const;

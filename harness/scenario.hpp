@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <vector>
 
 #include "ferry/ferry.hpp"
@@ -9,6 +10,10 @@
 namespace ferry::harness {
 
 enum class Weighting : std::uint8_t { none, at_expert, at_source };
+
+// Of a rank, in a group that masks. One that is lost `midway` leaves empty rows, and may or may not be in a
+// sum. One that is lost `after` its dispatch leaves them in a redispatch.
+enum class Fate : std::uint8_t { present, absent, midway, after };
 
 struct Scenario {
   int experts = 8;
@@ -20,6 +25,7 @@ struct Scenario {
   // By rank, if not empty: changes that rank's data alone.
   std::vector<std::int64_t> seeds;
   std::int64_t seed = 1;
+  std::map<int, Fate> fates = {};
 
   Type id_type = Type::int64;  // `byte`: a mask, so pick k must be k or -1
   Type row_type = Type::bfloat16;
@@ -50,6 +56,7 @@ struct Scenario {
   [[nodiscard]] std::int64_t id(int rank, int token, int k) const {
     return ids[rank][std::int64_t{token} * picks + k];
   }
+  [[nodiscard]] Fate fate(int rank) const { return fates.contains(rank) ? fates.at(rank) : Fate::present; }
   [[nodiscard]] int sum_columns() const { return sum_hidden > 0 ? sum_hidden : hidden; }
   [[nodiscard]] int row_bytes() const { return hidden * size_of(row_type); }
   [[nodiscard]] int scale_bytes() const { return scales * size_of(scale_type); }

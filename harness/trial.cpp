@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "harness/dispatch_check.hpp"
 
@@ -19,12 +20,12 @@ Trial::Trial(Scenario scenario, Group& group, Machine& machine)
       group_(group),
       machine_(machine),
       rank_(group.rank()),
-      model_(scenario_, rank_) {
+      model_(std::make_unique<Model>(scenario_, rank_)) {
   tokens_.rows = upload_rows(scenario_.row_type, scenario_.tokens(rank_), scenario_.hidden,
-                             [&](int token) { return model_.row(rank_, token); });
+                             [&](int token) { return model_->row(rank_, token); });
   if (scenario_.scales > 0) upload_scales();
   if (scenario_.weights)
-    tokens_.weights = upload_by_pick([&](int token, int k) { return model_.weight(rank_, token, k); });
+    tokens_.weights = upload_by_pick([&](int token, int k) { return model_->weight(rank_, token, k); });
   upload_picks();
   routing_.experts = scenario_.id_type == Type::byte ? 0 : scenario_.experts;
   if (!scenario_.owners.empty()) routing_.placement = group.place(scenario_.owners);
@@ -68,13 +69,13 @@ void Trial::upload_scales() {
   const Type type = scenario_.scale_type;
   if (scenario_.scale_order == ScaleOrder::row_major) {
     tokens_.scales =
-        upload_rows(type, tokens, scenario_.scales, [&](int token) { return model_.scales(rank_, token); });
+        upload_rows(type, tokens, scenario_.scales, [&](int token) { return model_->scales(rank_, token); });
     return;
   }
   std::vector<std::byte> bytes;
   for (std::size_t column = 0; column < static_cast<std::size_t>(scenario_.scales); ++column) {
     for (int token = 0; token < tokens; ++token) {
-      const auto element = model_.scales(rank_, token).subspan(column * size_of(type), size_of(type));
+      const auto element = model_->scales(rank_, token).subspan(column * size_of(type), size_of(type));
       bytes.insert(bytes.end(), element.begin(), element.end());
     }
   }
@@ -100,10 +101,10 @@ void Trial::prepare_sum() {
   sum_.out.columns = columns;
   for (int which = 0; which < scenario_.biases; ++which) {
     sum_.biases.at(which) = upload_rows(scenario_.sum_type, tokens, columns,
-                                        [&](int token) { return model_.bias(token, which); });
+                                        [&](int token) { return model_->bias(token, which); });
   }
   if (scenario_.weighting == Weighting::at_source) {
-    sum_.weights = upload_by_pick([&](int token, int k) { return model_.result_weight(rank_, token, k); });
+    sum_.weights = upload_by_pick([&](int token, int k) { return model_->result_weight(rank_, token, k); });
   }
   if (scenario_.pick_values)
     sum_.pick_values = inputs_.emplace_back(machine_.array(Type::float32, tokens, scenario_.picks));
@@ -111,7 +112,11 @@ void Trial::prepare_sum() {
   spoil_sum();
 }
 
-void Trial::check(const Received& received) const { check_dispatch(scenario_, model_, machine_, received); }
+void Trial::expect(int rank, Fate fate) {
+  if (std::exchange(scenario_.fates[rank], fate) != fate) model_ = std::make_unique<Model>(scenario_, rank_);
+}
+
+void Trial::check(const Received& received) const { check_dispatch(scenario_, *model_, machine_, received); }
 
 void Trial::run_experts(const Route& route, bool in_pool) {
   const bool compact = scenario_.layout == Layout::compact;
@@ -120,13 +125,13 @@ void Trial::run_experts(const Route& route, bool in_pool) {
   std::vector<std::span<const std::byte>> rows(route.rows);
   std::vector<float> weights(route.rows, std::numeric_limits<float>::quiet_NaN());
   std::vector<float> values(route.rows * value_columns, std::numeric_limits<float>::quiet_NaN());
-  for (const Model::Arrival& arrival : model_.arrivals(route.slab_rows)) {
+  for (const Model::Arrival& arrival : model_->arrivals(route.slab_rows)) {
     for (int k = 0; k < scenario_.picks; ++k) {
       const int row = arrival.rows[k];
       if (row < 0) continue;
-      rows.at(row) = model_.result(arrival.source, arrival.token, k);
-      weights[row] = model_.result_weight(arrival.source, arrival.token, k);
-      values[row * value_columns + (compact ? k : 0)] = model_.pick_value(arrival.source, arrival.token, k);
+      rows.at(row) = model_->result(arrival.source, arrival.token, k);
+      weights[row] = model_->result_weight(arrival.source, arrival.token, k);
+      values[row * value_columns + (compact ? k : 0)] = model_->pick_value(arrival.source, arrival.token, k);
     }
   }
 
@@ -162,7 +167,9 @@ void Trial::check_sum() {
   const std::int64_t stride = sum_.out.row_stride * size_of(scenario_.sum_type);
   const std::span<const std::byte> out = machine_.read(sum_.out.data, tokens * stride);
   for (int token = 0; token < tokens; ++token) {
-    std::vector<std::byte> expected = model_.sum(token);
+    std::vector<std::byte> expected = model_->sum(token, true);
+    if (!std::ranges::equal(expected, out.subspan(token * stride, expected.size())))
+      expected = model_->sum(token);
     expected.resize(stride, kNan);  // the gap is not Ferry's to write
     expect_bytes(out.subspan(token * stride, stride), expected, "the sum of token", token);
   }
@@ -170,7 +177,8 @@ void Trial::check_sum() {
     std::vector<float> expected;
     for (int token = 0; token < tokens; ++token) {
       for (int k = 0; k < scenario_.picks; ++k) {
-        expected.push_back(scenario_.id(rank_, token, k) < 0 ? 0 : model_.pick_value(rank_, token, k));
+        expected.push_back(
+            model_->answered(scenario_.id(rank_, token, k)) ? model_->pick_value(rank_, token, k) : 0);
       }
     }
     expect_equal(machine_.download<float>(*sum_.pick_values), expected, "pick_values");

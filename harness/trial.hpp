@@ -14,7 +14,9 @@ class Trial {
   Trial& operator=(const Trial&) = delete;
 
   [[nodiscard]] const Scenario& scenario() const { return scenario_; }
-  [[nodiscard]] const Model& model() const { return model_; }
+  [[nodiscard]] const Model& model() const { return *model_; }
+  // Changes what the checks expect from now on.
+  void expect(int rank, Fate fate);
 
   [[nodiscard]] const Tokens& tokens() const { return tokens_; }
   [[nodiscard]] const Routing& routing() const { return routing_; }
@@ -48,7 +50,7 @@ class Trial {
   Group& group_;
   Machine& machine_;
   int rank_;
-  Model model_;
+  std::unique_ptr<Model> model_;
   std::vector<Array> inputs_;
   std::vector<Array> results_;
   Tokens tokens_;

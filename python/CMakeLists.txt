@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
                 OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS binding/group.cpp binding/module.cpp binding/permute.cpp
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS binding/group.cpp binding/members.cpp binding/module.cpp binding/permute.cpp
                     binding/reporting.cpp binding/tensors.cpp)
 target_link_libraries(_core PRIVATE ferry::ferry fmt::fmt)
 target_compile_definitions(_core PRIVATE FERRY_VERSION="${PROJECT_VERSION}")

@@ -8,6 +8,7 @@ add_library(ferry_objects OBJECT
   runtime/count.cpp
   runtime/courier.cpp
   runtime/dispatch.cpp
+  runtime/door.cpp
   runtime/engine.cpp
   runtime/fabric.cpp
   runtime/group.cpp
@@ -16,7 +17,10 @@ add_library(ferry_objects OBJECT
   runtime/permute.cpp
   runtime/pool.cpp
   runtime/recorder.cpp
+  runtime/register.cpp
+  runtime/rejoin.cpp
   runtime/rendezvous.cpp
+  runtime/roll.cpp
   runtime/roster.cpp
   runtime/routes.cpp
   runtime/scales.cpp
@@ -42,6 +46,7 @@ if(FERRY_HAS_CUDA)
     cuda/launches.cpp
     cuda/permute.cu
     cuda/regions.cpp
+    cuda/roll.cu
     cuda/streams.cpp)
   # The static runtime loads the driver when it is first used, so the library also runs where there is none.
   target_link_libraries(ferry_objects PUBLIC CUDA::cudart_static)

@@ -10,6 +10,8 @@ add_executable(ferry-tests
   graphs_test.cpp
   lanes_test.cpp
   lifetime_test.cpp
+  losses.cpp
+  masking_test.cpp
   permute_test.cpp
   quantizers_test.cpp
   refusals_test.cpp

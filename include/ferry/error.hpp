@@ -34,7 +34,8 @@ class FERRY_API Refused : public Error {
   using Error::Error;
 };
 
-/// A rank missed a deadline, or died. Every later call throws this again until `Group::reset`.
+/// A rank missed a deadline, or died. Every later call throws this again until `Group::reset`. In a
+/// group that masks, only the lost rank itself throws it, until `Group::rejoin`.
 class FERRY_API Timeout : public Error {
  public:
   using Error::Error;

@@ -7,6 +7,7 @@
 #include "ferry/dispatch.hpp"
 #include "ferry/error.hpp"
 #include "ferry/group.hpp"
+#include "ferry/member.hpp"
 #include "ferry/permute.hpp"
 #include "ferry/rendezvous.hpp"
 #include "ferry/timeout.hpp"

@@ -17,6 +17,7 @@
 #include "ferry/dispatch.hpp"
 #include "ferry/error.hpp"
 #include "ferry/export.hpp"
+#include "ferry/member.hpp"
 #include "ferry/rendezvous.hpp"
 
 namespace ferry {
@@ -33,7 +34,7 @@ enum class Link : std::uint8_t { shared_memory, gpu_peer, pinned_host };
 /// The number of GPUs that Ferry can use: 0 with no driver, or in a build without CUDA.
 FERRY_API int cuda_devices();
 
-/// `device`, `lanes` and `staging_bytes` must be the same on every rank.
+/// `device`, `lanes`, `staging_bytes` and `on_loss` must be the same on every rank.
 struct GroupOptions {
   Device device = Device::cpu;
   int cuda_device = 0;
@@ -48,6 +49,7 @@ struct GroupOptions {
   int sms = 0;
   /// The longest that any wait may go without progress.
   std::chrono::milliseconds timeout = kDefaultTimeout;
+  OnLoss on_loss = OnLoss::fail;
   /// False: fail where GPUs cannot reach each other's memory, rather than go through the host's.
   bool allow_slower_link = true;
   /// Asks the driver which device holds each array, for about a microsecond a call. False: the caller
@@ -59,7 +61,8 @@ struct GroupOptions {
   std::filesystem::path dump_directory = {};
   /// Takes each line of the log. Default: standard error.
   std::function<void(std::string_view)> log = nullptr;
-  /// Hears of each refusal and timeout at once, perhaps on another thread. It must not call the group.
+  /// Hears of each refusal and timeout at once, masked or not, perhaps on another thread. It must not call
+  /// the group.
   std::function<void(const Error&)> on_failure = nullptr;
   /// Asked about every 20 ms, on a thread that is waiting in a call. It must not call the group. If it
   /// returns true or throws, the call either ends soon as it would have, or throws `Timeout`.
@@ -151,10 +154,30 @@ class FERRY_API Group {
   /// Throws the oldest failure that has not been thrown yet. It does not wait for the device.
   void check();
   /// Collective: waits for the device, drops pending receives and failures, and works again after a timeout.
-  /// Memory that was freed to one stream can then serve any.
+  /// Memory that was freed to one stream can then serve any. In a group that masks, it is `rejoin` of all
+  /// ranks that are not dead.
   void reset();
   /// Waits for the device and lets go of the group's resources, without waiting for any peer.
   void close() noexcept;
+
+  // These five are for a group that masks.
+
+  /// By rank. Survivors agree on who is masked, and since when, once they have made a further call together.
+  [[nodiscard]] std::vector<Member> members() const;
+  /// Leaves a rank out from this point of the stream. The others follow, and that rank fails.
+  void mask(int rank, Stream stream = nullptr);
+  /// Sets [R] int32 `flags` to 1 for each rank that is masked at this point of the stream, and 0 for the
+  /// others.
+  void list_masked(const View& flags, Stream stream = nullptr);
+  /// Sets [T] byte `flags` to 1 for each token of `route` that picks such a rank, or for all if the route is
+  /// void. After a combine, every sum that is not flagged is exact.
+  void flag_lost_tokens(const Route& route, const View& flags, Stream stream = nullptr);
+  /// Lets `ranks` back in. They call it, and so does every rank that is in, between the same two calls. It
+  /// waits for the device, and drops pending receives, failures and routes. Graphs stay valid.
+  ///
+  /// With `wait`, it masks those that have not come by the deadline, or throws `Timeout` on a rank that is
+  /// still out. Without, that is left to the next call.
+  void rejoin(std::span<const int> ranks, bool wait = true);
 
   [[nodiscard]] int rank() const;
   [[nodiscard]] int ranks() const;

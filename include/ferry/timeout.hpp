@@ -1,6 +1,7 @@
 // What a rank knows when it gives up on a call. docs/troubleshooting.md says how to read it.
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <optional>
@@ -13,6 +14,11 @@ namespace ferry {
 
 /// Of a rank's process. `unknown`: it lies in another PID namespace.
 enum class Liveness : std::uint8_t { alive, stopped, dead, unknown };
+
+constexpr const char* name_of(Liveness liveness) {
+  constexpr std::array kNames{"alive", "stopped", "dead", "unknown"};
+  return kNames.at(static_cast<std::size_t>(liveness));
+}
 
 struct MissingRank {
   int rank = 0;
@@ -32,13 +38,14 @@ struct TimeoutRecord {
   std::optional<Layout> layout;  ///< of a call that moves rows
   bool host_waited = false;      ///< for a dispatch's counts
   /// What the wait was for: "previous call", "plan", "headers", "offers", "rows", "credits" or "pulls". Or
-  /// "arrival": this rank came after another had given up.
+  /// "arrival": this rank came after another had given up. Or "membership": this rank has been masked.
   std::string phase;
   std::string file;  ///< of the wait, in Ferry's sources
   int line = 0;
   std::chrono::nanoseconds waited{};  ///< without progress
   std::chrono::nanoseconds limit{};   ///< 0: the wait was interrupted
   std::vector<MissingRank> missing;   ///< the culprit first
+  bool masked = false;                ///< The culprit was masked, and the call went on. No call throws this.
 };
 
 }  // namespace ferry

@@ -218,9 +218,21 @@ Combined TensorGroup::combine(nb::handle rows, nb::handle weights, nb::handle va
   });
 }
 
-nb::tuple TensorGroup::count(nb::handle picks, nb::handle experts, std::uintptr_t stream) {
+// A call that involves no peer.
+template <class Call>
+auto TensorGroup::out_of_turn(const char* action, Call call) {
   const std::shared_ptr<Group> group = open();
   try {
+    return call(group);
+  } catch (const Complaint& complaint) {
+    throw InvalidArgument(
+        fmt::format("ferry: rank {0}: {1}: rank {0} {2}", group->rank(), action, complaint.what()),
+        group->rank());
+  }
+}
+
+nb::tuple TensorGroup::count(nb::handle picks, nb::handle experts, std::uintptr_t stream) {
+  return out_of_turn("count", [&](const std::shared_ptr<Group>& group) {
     const Routing routing{.picks = torch_.view(picks, {"picks", 2, kIntegers}),
                           .experts = torch_.small_integer(experts, "experts")};
     const nb::object of_ranks = torch_.empty(Form::dense(group->ranks()), torch_.dtype_of(Type::int32));
@@ -233,10 +245,24 @@ nb::tuple TensorGroup::count(nb::handle picks, nb::handle experts, std::uintptr_
                             View{torch_.data_of(mask), Type::byte, routing.picks.rows, group->ranks()}};
     without_gil([&] { group->count(routing, counts, stream_at(stream)); });
     return nb::make_tuple(of_ranks, of_experts, mask);
-  } catch (const Complaint& complaint) {
-    throw InvalidArgument(
-        fmt::format("ferry: rank {0}: count: rank {0} {1}", group->rank(), complaint.what()), group->rank());
-  }
+  });
+}
+
+void TensorGroup::list_masked(nb::handle flags, std::uintptr_t stream) {
+  out_of_turn("list_masked", [&](const std::shared_ptr<Group>& group) {
+    const View view = torch_.view(flags, {"flags", 1, {Type::int32}});
+    without_gil([&] { group->list_masked(view, stream_at(stream)); });
+  });
+}
+
+nb::object TensorGroup::lost_tokens(const TensorRoute& route, std::uintptr_t stream) {
+  return out_of_turn("lost_tokens", [&](const std::shared_ptr<Group>& group) {
+    const Route along = read(route);
+    nb::object flags = torch_.empty(Form::dense(along.tokens), torch_.dtype_of(Type::byte));
+    const View view{torch_.data_of(flags), Type::byte, along.tokens};
+    without_gil([&] { group->flag_lost_tokens(along, view, stream_at(stream)); });
+    return flags;
+  });
 }
 
 void TensorGroup::barrier(const LaunchArguments& launch) {

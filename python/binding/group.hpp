@@ -90,6 +90,8 @@ class TensorGroup {
   // Raises, or returns a hook that will.
   [[nodiscard]] nb::object refuse(const std::string& reason, const LaunchArguments& launch) const;
   nb::tuple count(nb::handle picks, nb::handle experts, std::uintptr_t stream);
+  void list_masked(nb::handle flags, std::uintptr_t stream);
+  nb::object lost_tokens(const TensorRoute& route, std::uintptr_t stream);
   void barrier(const LaunchArguments& launch);
 
   // A call holds its own reference, so another thread may close the group meanwhile.
@@ -99,6 +101,8 @@ class TensorGroup {
  private:
   template <class Call>
   auto in_turn(const LaunchArguments& launch, Call call);
+  template <class Call>
+  auto out_of_turn(const char* action, Call call);
   template <class Way>
   Dispatched send(const TokenArguments& arguments, const Way& way, nb::handle way_tensors,
                   const LaunchArguments& launch, const OutputArguments& wishes);

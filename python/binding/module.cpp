@@ -11,6 +11,7 @@
 #include <bit>
 
 #include "group.hpp"
+#include "members.hpp"
 #include "permute.hpp"
 #include "reporting.hpp"
 #include "segments.hpp"
@@ -132,19 +133,6 @@ void bind_results(nb::module_& m) {
       .value("pinned_host", Link::pinned_host);
 }
 
-AllGather all_gather_by(const nb::callable& gather) {
-  // nanobind's wrapper takes the GIL to let go of the function.
-  return [gather = nb::cast<std::function<nb::bytes(nb::bytes)>>(gather)](std::span<const std::byte> mine,
-                                                                          std::span<std::byte> all) {
-    with_gil([&] {
-      const nb::bytes gathered = gather(nb::bytes(mine.data(), mine.size()));
-      if (gathered.size() != all.size())
-        throw SystemError("ferry: the ranks are not at the same step of building or resetting a group");
-      std::memcpy(all.data(), gathered.data(), all.size());
-    });
-  };
-}
-
 nb::object allocate_on_host(const TensorGroup& self, std::int64_t bytes) {
   const std::shared_ptr<Group> group = self.open();
   auto array = std::make_unique<Array>();
@@ -169,13 +157,15 @@ auto unlocked(const TensorGroup& self) {
 }
 
 void bind_group(nb::module_& m) {
-  nb::class_<TensorGroup>(m, "Group")
+  nb::class_<TensorGroup> bound(m, "Group");
+  bind_masking(m, bound);
+  bound
       .def(
           "__init__",
-          [](TensorGroup* self, int rank, int ranks, const nb::callable& gather, nb::object device,
+          [](TensorGroup* self, int rank, int ranks, const nb::object& gather, nb::object device,
              std::uintptr_t stream, int lanes, std::size_t staging_bytes, std::size_t pool_bytes, int sms,
              std::chrono::milliseconds timeout, bool allow_slower_link, Torch::Names names,
-             const OnTimeout& on_timeout) {
+             const OnTimeout& on_timeout, bool masks, const nb::object& store) {
             GroupOptions options = options_on(device);
             options.stream = std::bit_cast<Stream>(stream);
             options.lanes = lanes;
@@ -185,11 +175,13 @@ void bind_group(nb::module_& m) {
             options.timeout = timeout;
             on_timeout.apply_to(options);
             options.allow_slower_link = allow_slower_link;
-            new (self) TensorGroup({rank, ranks, all_gather_by(gather)}, std::move(options),
+            options.on_loss = masks ? OnLoss::mask : OnLoss::fail;
+            new (self) TensorGroup(membership_of(rank, ranks, gather, store), std::move(options),
                                    Torch(std::move(device), std::move(names)));
           },
-          "rank"_a, "ranks"_a, "all_gather"_a, "device"_a, "stream"_a, "lanes"_a, "staging_bytes"_a,
-          "pool_bytes"_a, "sms"_a, "timeout"_a, "allow_slower_link"_a, "names"_a, "on_timeout"_a)
+          "rank"_a, "ranks"_a, any("all_gather"), "device"_a, "stream"_a, "lanes"_a, "staging_bytes"_a,
+          "pool_bytes"_a, "sms"_a, "timeout"_a, "allow_slower_link"_a, "names"_a, "on_timeout"_a, "masks"_a,
+          any("store"))
       .def("dispatch", &TensorGroup::dispatch)
       .def("redispatch", &TensorGroup::redispatch)
       .def("combine", &TensorGroup::combine, any("rows"), any("weights"), any("values"), "route"_a, "sum"_a,

@@ -5,7 +5,6 @@
 #include <nanobind/stl/string.h>
 #include <unistd.h>
 
-#include <array>
 #include <atomic>
 #include <cstdlib>
 
@@ -25,13 +24,11 @@ bool write_whole(int descriptor, std::string_view line) {
 }
 
 nb::object fields_of(const TimeoutRecord& record, const nb::module_& errors) {
-  constexpr std::array kStates{"alive", "stopped", "dead", "unknown"};
   const auto seconds = [](std::chrono::duration<double> time) { return time.count(); };
   nb::list missing;
   for (const MissingRank& rank : record.missing) {
     missing.append(errors.attr("MissingRank")(rank.rank, rank.counter, rank.expected, rank.seen,
-                                              rank.activity, kStates.at(static_cast<int>(rank.liveness)),
-                                              rank.victim));
+                                              rank.activity, name_of(rank.liveness), rank.victim));
   }
   return errors.attr("TimeoutRecord")(record.rank, record.operation, record.sequence, record.lane,
                                       record.phase, record.file, record.line, seconds(record.waited),

@@ -145,6 +145,11 @@ class MemoryUse:
     pool_mapped: int
     pool_cap: int
 
+class Member:
+    masked: bool
+    sequence: int
+    rejoining: bool
+
 class Traffic:
     sent: int
     pulled: int
@@ -154,7 +159,7 @@ class Group:
         self,
         rank: int,
         ranks: int,
-        all_gather: Callable[[bytes], bytes],
+        all_gather: Callable[[bytes], bytes] | None,  # None: it is a replacement
         device: torch.device,
         stream: int,
         lanes: int,
@@ -165,6 +170,8 @@ class Group:
         allow_slower_link: bool,
         names: Mapping[str, str],
         on_timeout: OnTimeout,
+        masks: bool,
+        store: tuple[Callable[[str, bytes], None], Callable[[str], bytes | None]] | None,
     ) -> None: ...
     def dispatch(self, tokens: Tokens, routing: Routing, launch: Launch, outputs: Outputs, /) -> Dispatched: ...
     def redispatch(self, tokens: Tokens, route: Route, launch: Launch, outputs: Outputs, /) -> Dispatched: ...
@@ -175,6 +182,11 @@ class Group:
     def refuse(self, reason: str, launch: Launch, /) -> Hook:
         """Raises, unless the launch is split: then the hook does."""
     def barrier(self, launch: Launch, /) -> None: ...
+    def members(self) -> list[Member]: ...
+    def mask(self, rank: int, stream: int, /) -> None: ...
+    def list_masked(self, flags: object, stream: int, /) -> None: ...
+    def lost_tokens(self, route: Route, stream: int, /) -> Tensor: ...
+    def rejoin(self, ranks: Sequence[int], wait: bool, /) -> None: ...
     def close(self) -> None: ...
     def check(self) -> None: ...
     def reset(self) -> None: ...

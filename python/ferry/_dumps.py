@@ -20,6 +20,7 @@ class Call:
     waited_ns: int
     headed_ns: int
     end_ns: int
+    era: int = 0
 
     @property
     def transfer_ns(self) -> int | None:
@@ -42,6 +43,7 @@ class Failure:
     sequence: int
     phase: str
     missing: list[Missing]
+    masked: bool = False
 
 
 @dataclasses.dataclass
@@ -78,7 +80,9 @@ def _members(text: str) -> tuple[dict[str, Any], bool]:
 
 def _build(kind: Any, fields: dict[str, Any]) -> Any:
     """A later release may add fields."""
-    values = {field.name: fields[field.name] for field in dataclasses.fields(kind)}
+    values = {field.name: fields.get(field.name, field.default) for field in dataclasses.fields(kind)}
+    if absent := [name for name, value in values.items() if value is dataclasses.MISSING]:
+        raise KeyError(absent[0])
     for field in dataclasses.fields(kind):
         if isinstance(field.type, type) and field.type in (int, str) and not isinstance(values[field.name], field.type):
             raise TypeError(field.name)

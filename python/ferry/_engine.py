@@ -1,16 +1,18 @@
 """One rank's group as both interfaces use it: the extension's, with its device, stream and pool."""
 
+import operator
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, SupportsIndex
 
 import torch
+import torch.distributed as dist
 
 from ferry import _core, _log, _settings
 from ferry._errors import InvalidArgument
-from ferry._members import members_of
+from ferry._members import Replacement, members_of, store_functions
 from ferry._pool import Pool
 
 # The rings that a call streams through stay in L2, so more than this only serves split calls.
@@ -51,10 +53,14 @@ class Engine:
         sms: int = 0,
         timeout: float | None = None,
         allow_slower_link: bool = True,
+        on_loss: str = "fail",
+        store: dist.Store | None = None,
         names: Mapping[str, str] | None = None,
         prefaces: Mapping[str, str] | None = None,
         may_end_process: bool = False,
     ) -> None:
+        if isinstance(group, Replacement):
+            on_loss, store = "mask", group.store
         patience, objection = _settings.DEFAULT_TIMEOUT, ""
         try:
             patience = checked_timeout(_settings.timeout() if timeout is None else timeout)
@@ -69,6 +75,10 @@ class Engine:
             ):
                 if not isinstance(value, int) or not 0 <= value < 1 << bits:
                     raise InvalidArgument(f"{name} is {value!r}; expected an int from 0 to 2**{bits}")
+            if on_loss not in ("fail", "mask"):
+                raise InvalidArgument(f"on_loss is {on_loss!r}; expected 'fail' or 'mask'")
+            if store is not None and (on_loss != "mask" or not isinstance(store, dist.Store)):
+                raise InvalidArgument(f"store is {kind_of(store)}; expected a torch Store, and on_loss='mask'")
             self.device = _settings.device(device)
         except (RuntimeError, TypeError) as error:
             objection = str(error).removeprefix("ferry: ")
@@ -92,6 +102,8 @@ class Engine:
             allow_slower_link=bool(allow_slower_link),
             names=names or {},
             on_timeout=on_timeout,
+            masks=on_loss == "mask",
+            store=None if store is None else store_functions(store, self.ranks),
         )
         self._use(Pool.open(self.core, self.device))
         _open.add(self)
@@ -104,6 +116,17 @@ class Engine:
         """Takes a call's turn to tell the peers why this rank cannot make it. `reason` follows "rank N"."""
         self.core.refuse(reason, _core.Launch(self.stream()))
         raise AssertionError("only the refusal of a split call returns")
+
+    def checked_ranks(self, ranks: Iterable[SupportsIndex]) -> list[int]:
+        try:
+            numbers = [operator.index(rank) for rank in ranks]
+            if all(0 <= rank < self.ranks for rank in numbers):
+                return numbers
+        except TypeError:
+            pass
+        raise InvalidArgument(
+            f"ferry: rank {self.rank}: got ranks {ranks!r}; expected 0 to {self.ranks - 1}", self.rank
+        )
 
     def close(self) -> None:
         _open.discard(self)

@@ -50,7 +50,10 @@ class Refused(Error):
 
 
 class Timeout(Error):
-    """A rank missed a deadline, or died. Every later call raises this again until `Group.reset`."""
+    """A rank missed a deadline, or died. Every later call raises this again until `Group.reset`.
+
+    In a group that masks, only the lost rank itself raises it, until `Group.rejoin`.
+    """
 
     record: TimeoutRecord | None = None
     """None if it was building or resetting a group that timed out."""

@@ -49,7 +49,8 @@ def _failure(dumps: list[Dump]) -> Iterator[str]:
         yield f"Victims: {_ranks(victims)}."
     for rank in sorted(victims & failures.keys()):
         failure = failures[rank]
-        yield f"  rank {rank} gave up waiting for {failure.phase} in {failure.operation} {failure.sequence}"
+        deed = "masked it while" if failure.masked else "gave up"
+        yield f"  rank {rank} {deed} waiting for {failure.phase} in {failure.operation} {failure.sequence}"
 
 
 def _pace(dumps: list[Dump]) -> Iterator[str]:
@@ -83,7 +84,9 @@ def _pace(dumps: list[Dump]) -> Iterator[str]:
 
 
 def _last_of_each_lane(dump: Dump) -> Iterable[int]:
-    return {call.lane: call.sequence for call in sorted(dump.calls, key=lambda call: call.sequence)}.values()
+    return {
+        (call.era, call.lane): call.sequence for call in sorted(dump.calls, key=lambda call: call.sequence)
+    }.values()
 
 
 def _load(dumps: list[Dump]) -> Iterator[str]:

@@ -3,16 +3,17 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ferry import _calls, _core, _ops
 from ferry._engine import STREAMING_BYTES, Engine, checked_timeout, kind_of
 from ferry._errors import InvalidArgument
-from ferry._route import LAYOUTS, SLABS, Layout, Placement, Route, Shape, experts_of
+from ferry._route import LAYOUTS, SLABS, Layout, Placement, Route, Shape, core_route, experts_of
 from ferry._scales import Quantizer, ScaleOrder, Scaling
 
 
@@ -40,6 +41,16 @@ class MemoryUse:
     staging: int
     pool: int
     pool_cap: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Member:
+    """A rank of a group that masks."""
+
+    masked_since: int | None
+    """The first call that some survivor made without it, counted from 1 since ranks last rejoined. None: it is in."""
+    rejoining: bool
+    """It waits in `Group.rejoin`, or a replacement does in its place."""
 
 
 def _needs_gradients(*tensors: Tensor | None) -> bool:
@@ -82,17 +93,22 @@ class Group:
         staging_bytes: int = STREAMING_BYTES,
         pool_bytes: int | None = None,
         allow_slower_link: bool = True,
+        on_loss: Literal["fail", "mask"] = "fail",
+        store: dist.Store | None = None,
     ) -> None:
         """Collective.
 
         Args:
             group: A torch process group or an mpi4py communicator. Default: torch's default group.
+                Or a `Replacement`, which waits until the running group calls `rejoin` for it.
             device: Default: the current GPU, or the CPU where there is none or `FERRY_DEVICE=cpu`.
             timeout: The seconds that a wait may go without progress. Default: `FERRY_TIMEOUT`, or 100.
             sms: The SMs, or CPU threads, of a call. Default: enough to fill the link.
             staging_bytes: The rings through which any batch streams.
             pool_bytes: The cap on the pool, which is mapped as needed. Default: `FERRY_POOL_MIB`, or 4 GiB.
             allow_slower_link: Whether GPUs without peer access may go through host memory.
+            on_loss: With "mask", the others go on without a rank that dies or misses a deadline.
+            store: Where a replacement finds a group that masks. It must outlive any rank, and serve no other group.
         """
         self._engine = Engine(
             group,
@@ -102,6 +118,8 @@ class Group:
             sms=sms,
             timeout=timeout,
             allow_slower_link=allow_slower_link,
+            on_loss=on_loss,
+            store=store,
             names={"experts": "num_experts"},
         )
         self._number = next(self._numbers)
@@ -270,6 +288,32 @@ class Group:
     def reset(self) -> None:
         """Collective: drops failures, and works again after a timeout or Ctrl-C."""
         self._engine.core.reset()
+
+    def members(self) -> list[Member]:
+        """By rank. Survivors agree on who is masked, and since when, once they have made a further call together."""
+        return [Member(m.sequence if m.masked else None, m.rejoining) for m in self._engine.core.members()]
+
+    def mask(self, rank: int) -> None:
+        """Leaves a rank out from this point of the current stream. The others follow, and that rank fails."""
+        self._engine.core.mask(self._engine.checked_ranks([rank])[0], self._engine.stream())
+
+    def lost_tokens(self, route: Route) -> Tensor:
+        """[T] bool: the tokens that pick a masked rank. After a combine, every other sum is exact.
+
+        It runs in the current stream, and can be captured.
+        """
+        engine = self._engine
+        if not isinstance(route, Route):
+            raise InvalidArgument(f"ferry: rank {self.rank}: route is {kind_of(route)}; expected a Route", self.rank)
+        along = core_route(engine, route._table, route._origins, route._shape, route._sizes)
+        return engine.core.lost_tokens(along, engine.stream())
+
+    def rejoin(self, ranks: Iterable[int]) -> None:
+        """Lets `ranks` back in. They call it, and so does every rank that is in, between the same two calls.
+
+        It drops failures and routes, and graphs stay valid. A rank that has not come by the deadline is masked.
+        """
+        self._engine.core.rejoin(self._engine.checked_ranks(ranks), True)
 
     def memory(self) -> MemoryUse:
         use = self._engine.core.memory()

@@ -1,5 +1,6 @@
 """How ranks find each other. Only building and resetting a group use this, and rows never do."""
 
+import dataclasses
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,14 +9,29 @@ import torch.distributed as dist
 
 from ferry._errors import InvalidArgument, Timeout
 
+_RANKS = "ferry-ranks"
+
+
+@dataclasses.dataclass(frozen=True)
+class Replacement:
+    """Takes the place of a process group, in a process that is to be `rank` of the running group that has `store`."""
+
+    store: dist.Store
+    rank: int
+
 
 class Members(NamedTuple):
     rank: int
     ranks: int
-    all_gather: Callable[[bytes], bytes]
+    all_gather: Callable[[bytes], bytes] | None
+    """None for a replacement."""
 
     def agree(self, objection: str) -> None:
         """Raises on every rank if any has an objection."""
+        if self.all_gather is None:
+            if objection:
+                raise InvalidArgument(f"ferry: rank {self.rank}: set-up failed: {objection}", self.rank)
+            return
         size = 256
         gathered = self.all_gather(objection.encode()[:size].ljust(size))
         for rank in range(self.ranks):
@@ -24,7 +40,9 @@ class Members(NamedTuple):
 
 
 def members_of(group: object, timeout: float) -> Members:
-    """`group` is a torch process group, an mpi4py communicator, or None for torch's default group."""
+    """`group` is a torch process group, an mpi4py communicator, a `Replacement`, or None for the default group."""
+    if isinstance(group, Replacement):
+        return _in_place_of(group)
     if group is None and dist.is_initialized():
         group = dist.group.WORLD
     if isinstance(group, dist.ProcessGroup):
@@ -36,6 +54,24 @@ def members_of(group: object, timeout: float) -> Members:
         f"ferry: the group is {group!r}; expected a torch process group that holds this rank, or an mpi4py "
         "communicator. For the default group, call torch.distributed.init_process_group first"
     )
+
+
+def store_functions(
+    store: dist.Store, ranks: int
+) -> tuple[Callable[[str, bytes], None], Callable[[str], bytes | None]]:
+    untyped: Any = store  # it takes bytes too
+    store.set(_RANKS, str(ranks))
+    return untyped.set, lambda key: store.get(key) if store.check([key]) else None
+
+
+def _in_place_of(replacement: Replacement) -> Members:
+    store, rank = replacement.store, replacement.rank
+    if not isinstance(store, dist.Store) or not store.check([_RANKS]):
+        raise InvalidArgument('ferry: a Replacement needs the store of a group that was built with on_loss="mask"')
+    ranks = int(store.get(_RANKS))
+    if not isinstance(rank, int) or not 0 <= rank < ranks:
+        raise InvalidArgument(f"ferry: there is no rank {rank!r} among {ranks} to replace")
+    return Members(rank, ranks, None)
 
 
 def _arrives(ready: Callable[[], bool], deadline: float) -> bool:

@@ -49,9 +49,9 @@ struct Target {
 
 using AnyCall = std::variant<const core::DispatchCall*, const core::CombineCall*, const core::BareCall*>;
 
-// Calls that take no lane, and involve no peer.
-using LocalCall = std::variant<const core::CountCall*, const core::PlaceCall*, const core::ScatterCall*,
-                               const core::SlabCall*, const core::GatherCall*>;
+// Calls that take no lane, and wait for no peer.
+using LocalCall = std::variant<const core::CountCall*, const core::RollCall*, const core::PlaceCall*,
+                               const core::ScatterCall*, const core::SlabCall*, const core::GatherCall*>;
 
 class Backend {
  public:
@@ -75,6 +75,8 @@ class Backend {
   virtual void copy(void* to, const void* from, std::size_t bytes) = 0;
   // A copy to the host of words that kernels may be writing. It cannot be interrupted.
   virtual void peek(std::span<u64> to, u64* from) = 0;
+  // A store to a word that kernels or peers may be reading. It comes after the earlier ones.
+  virtual void poke(u64& word, u64 value) = 0;
   virtual void zero(void* to, std::size_t bytes) = 0;
 
   // What kind of memory `data` is, if the device's calls cannot take it.

@@ -10,7 +10,7 @@ template <class Crew>
 FERRY_HD void publish_refusal(Crew& crew, const BareCall& call, const Frame& frame) {
   const Lane& lane = call.lane;
   for (const i32 rank : by_thread(crew, lane.ranks)) {
-    call.reason.copy_to(lane.layout.reason(frame.peers[rank].window, lane.rank));
+    if (!is_masked(lane, rank)) call.reason.copy_to(lane.layout.reason(frame.peers[rank].window, lane.rank));
   }
   if (call.steps.open) {
     publish(crew, frame, {.shape = {.operation = call.operation}, .status = Status::bad_argument}, {});
@@ -27,7 +27,8 @@ FERRY_HD void run(Crew& crew, const BareCall& call) {
     publish_refusal(crew, call, frame);
   } else {
     publish(crew, frame, {.shape = {.operation = Operation::barrier}}, {});
-    if (compare_headers(crew, frame, call.waits) == Outcome::halted) return abandon(crew, frame);
+    if (conclude(crew, frame, compare_headers(crew, frame, call.waits)) == Outcome::halted)
+      return abandon(crew, frame);
   }
   finish(crew, frame);
 }

@@ -1,4 +1,4 @@
-// What a wait does when it goes on for too long: it says so to the peers, finds the rank at fault, and halts.
+// What a long wait does where a loss is fatal: it says so to the peers, finds the rank at fault, and halts.
 #pragma once
 
 #include "core/frame.hpp"
@@ -6,40 +6,39 @@
 namespace ferry::core {
 
 // Tells every rank that this one is not the cause, should they be waiting for it.
-FERRY_HD void plead_stalled(const Frame& frame) {
-  const Lane& lane = frame.lane;
+FERRY_HD void plead_stalled(const Site& site) {
+  const Lane& lane = site.lane;
   for (const i32 rank : below(lane.ranks)) {
-    store_relaxed(lane.layout.milestone(frame.peers[rank].window, Milestone::stalled, lane.rank),
-                  frame.sequence);
+    store_relaxed(lane.layout.milestone(site.window_of(rank), Milestone::stalled, lane.rank), site.sequence);
   }
 }
 
-FERRY_HD bool is_waiting(const Frame& frame, i32 rank) {
-  return load_relaxed(frame.milestone(Milestone::stalled, rank)) >
-         load_relaxed(frame.milestone(Milestone::finished, rank));
+FERRY_HD bool is_waiting(const Site& site, i32 rank) {
+  return load_relaxed(site.milestone(Milestone::stalled, rank)) >
+         load_relaxed(site.milestone(Milestone::finished, rank));
 }
 
 // Whom `rank` blames if it has halted, or else -1.
-FERRY_HD i32 verdict_of(const Frame& frame, i32 rank) {
-  return static_cast<i32>(load_acquire(frame.milestone(Milestone::halted, rank))) - 1;
+FERRY_HD i32 verdict_of(const Site& site, i32 rank) {
+  return static_cast<i32>(load_acquire(site.milestone(Milestone::halted, rank))) - 1;
 }
 
-FERRY_HD bool has_given_up(const Frame& frame, i32 rank) {
-  return load_acquire(frame.milestone(Milestone::abandoned, rank)) >= frame.sequence;
+FERRY_HD bool has_given_up(const Site& site, i32 rank) {
+  return load_acquire(site.milestone(Milestone::abandoned, rank)) >= site.sequence;
 }
 
 // Whomever a rank that has halted blames, since a wait that it ends early has had no time to plead. Otherwise
 // `awaited` itself, unless it is waiting too. Then the rank that is furthest behind without waiting.
-FERRY_HD i32 culprit_behind(const Frame& frame, i32 awaited) {
-  for (const i32 rank : below(frame.lane.ranks)) {
-    if (const i32 verdict = verdict_of(frame, rank); verdict >= 0) return verdict;
+FERRY_HD i32 culprit_behind(const Site& site, i32 awaited) {
+  for (const i32 rank : below(site.lane.ranks)) {
+    if (const i32 verdict = verdict_of(site, rank); verdict >= 0) return verdict;
   }
   i32 culprit = awaited;
-  u64 least = frame.sequence;
-  for (const i32 rank : below(frame.lane.ranks)) {
-    if (is_waiting(frame, rank)) continue;
+  u64 least = site.sequence;
+  for (const i32 rank : below(site.lane.ranks)) {
+    if (is_waiting(site, rank)) continue;
     if (rank == awaited) return rank;
-    const u64 finished = load_relaxed(frame.milestone(Milestone::finished, rank));
+    const u64 finished = load_relaxed(site.milestone(Milestone::finished, rank));
     if (finished < least) {
       culprit = rank;
       least = finished;
@@ -49,41 +48,59 @@ FERRY_HD i32 culprit_behind(const Frame& frame, i32 awaited) {
 }
 
 // The lowest rank that died before it finished this call, and not because it had given up. Or -1.
-FERRY_HD i32 dead_rank(const Frame& frame) {
-  const Lane& lane = frame.lane;
+FERRY_HD i32 dead_rank(const Site& site) {
+  const Lane& lane = site.lane;
   for (const i32 rank : below(load_acquire(lane.dead[lane.ranks]) != 0 ? lane.ranks : 0)) {
     // In this order: a rank that finishes and then exits has done no harm.
     if (load_acquire(lane.dead[rank]) == 0) continue;
-    const u64 finished = load_acquire(frame.milestone(Milestone::finished, rank));
-    if (finished < frame.sequence && verdict_of(frame, rank) < 0) return rank;
+    const u64 finished = load_acquire(site.milestone(Milestone::finished, rank));
+    if (finished < site.sequence && verdict_of(site, rank) < 0) return rank;
   }
   return -1;
 }
 
 // Whether some rank will never finish this call, so that there is no use in waiting out the deadline.
-FERRY_HD bool is_doomed(const Frame& frame) {
-  for (const i32 rank : below(frame.lane.ranks)) {
-    if (verdict_of(frame, rank) >= 0 &&
-        load_relaxed(frame.milestone(Milestone::finished, rank)) < frame.sequence)
+FERRY_HD bool is_doomed(const Site& site) {
+  for (const i32 rank : below(site.lane.ranks)) {
+    if (verdict_of(site, rank) >= 0 &&
+        load_relaxed(site.milestone(Milestone::finished, rank)) < site.sequence)
       return true;
   }
-  return dead_rank(frame) >= 0;
+  return dead_rank(site) >= 0;
+}
+
+FERRY_HD void sight(const Site& site, i32 rank, Sighting& sighting) {
+  for (const i32 which : below(static_cast<i32>(Milestone::count)))
+    sighting.words[which] = load_relaxed(site.milestone(static_cast<Milestone>(which), rank));
 }
 
 // Halts the rank. Only the first wait to give up reports: the others gave up because of it.
-FERRY_HD void give_up(const Frame& frame, Stall stall, u64 waited_ns) {
-  const Lane& lane = frame.lane;
-  const i32 dead = dead_rank(frame);
-  const i32 culprit = dead >= 0 ? dead : culprit_behind(frame, stall.rank);
-  if (!claim(*lane.halted, static_cast<u32>(culprit) + 1)) return;
-  for (const i32 rank : below(lane.ranks)) {
-    for (const i32 which : below(static_cast<i32>(Milestone::count)))
-      lane.sightings[rank].words[which] = load_relaxed(frame.milestone(static_cast<Milestone>(which), rank));
+FERRY_HD void halt(const Site& site, const TimeoutReport& report) {
+  const Lane& lane = site.lane;
+  if (!claim(*lane.halted, static_cast<u32>(report.culprit) + 1)) return;
+  for (const i32 rank : below(lane.ranks)) sight(site, rank, lane.sightings[rank]);
+  lane.mailbox->timeout = report;
+  store_release(lane.mailbox->timed_out, u64{1});
+}
+
+FERRY_HD void give_up(const Site& site, Stall stall, u64 waited_ns) {
+  const i32 dead = dead_rank(site);
+  halt(site, {site.sequence, site.errand, stall, dead >= 0 ? dead : culprit_behind(site, stall.rank),
+              waited_ns, load_relaxed(site.lane.mailbox->timeout_ns)});
+}
+
+// One look at a wait that has not ended. False: the deadline has passed, here or in another wait, or the call
+// cannot end.
+FERRY_HD bool has_hope(const Site& site, const Stretch& stretch) {
+  const Lane& lane = site.lane;
+  const u64 waited = stretch.waited();
+  const u64 limit = load_relaxed(lane.mailbox->timeout_ns);
+  if (waited < limit / 2 && stretch.now - stretch.since >= limit / 2) plead_stalled(site);
+  if (waited >= kSuspiciousNs) {
+    store_relaxed(lane.mailbox->waiting, 1U);
+    if (is_doomed(site)) return false;
   }
-  Mailbox& mailbox = *lane.mailbox;
-  mailbox.timeout = {frame.sequence, frame.errand, stall,
-                     culprit,        waited_ns,    load_relaxed(mailbox.timeout_ns)};
-  store_release(mailbox.timed_out, u64{1});
+  return waited < limit && load_relaxed<Scope::rank>(*lane.halted) == 0;
 }
 
 // One crew of a halted rank tells the peers. A late one must not trust what this rank offered, since the
@@ -91,6 +108,7 @@ FERRY_HD void give_up(const Frame& frame, Stall stall, u64 waited_ns) {
 template <class Crew>
 FERRY_HD void abandon(Crew& crew, const Frame& frame) {
   const Lane& lane = frame.lane;
+  if (lane.masks()) return;  // it has offered nothing, and its mask tells them
   const u64 verdict = load_relaxed<Scope::rank>(*lane.halted);
   for (const i32 rank : by_thread(crew, lane.ranks)) {
     for (const i32 index : below(lane.count)) {
@@ -103,13 +121,15 @@ FERRY_HD void abandon(Crew& crew, const Frame& frame) {
   }
 }
 
+FERRY_COLD void follow_suit(Site site, Wait wait, i32 rank) { give_up(site, {wait, rank, 0, 0}, 0); }
+
 // Halts this rank too if a rank that `matters` has given up on the call. A barrier.
 template <class Crew, class Matters>
 FERRY_HD bool forsaken(Crew& crew, const Frame& frame, Wait wait, Matters matters) {
   bool found = false;
   for (const i32 rank : by_thread(crew, frame.lane.ranks)) {
     if (!matters(rank) || !has_given_up(frame, rank)) continue;
-    give_up(frame, {wait, rank, 0, 0}, 0);
+    follow_suit(frame, wait, rank);
     found = true;
   }
   return crew.any(found);

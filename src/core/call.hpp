@@ -11,7 +11,9 @@ namespace ferry::core {
 struct LaneState {
   static constexpr i32 kScratchWords = 48 << 10;
 
-  u64 sequence;  // of the last call that ended
+  u64 sequence;    // of the last call that ended
+  u64 called_off;  // the last call that was refused, in a group that masks
+  i32 era;         // names the group and its era, if it masks. Otherwise 0.
   // Counts of blocks, each back at zero when a launch ends.
   u32 counted;
   u32 planned;
@@ -32,6 +34,16 @@ struct Addresses {
   byte* pool;
 };
 
+// What a rank of a group that masks knows of another.
+struct Standing {
+  u64 masked;    // a `Mark`
+  u64 pulse;     // as last seen
+  u64 heard_ns;  // when that changed. In a rank's own entry: when it last masked any.
+};
+
+// Stand in for a lost rank's counts, and for a piece of its rows.
+inline constexpr i32 kZeroBytes = 2 * std::max<i32>(kMaxExperts * sizeof(i32), Format::kMaxPayload);
+
 struct Lane {
   i32 index = 0;
   i32 count = 0;  // of the lanes
@@ -48,7 +60,25 @@ struct Lane {
   // In host memory, and shared by the lanes. A rank each; `dead` has one more, which is set if any is.
   u32* dead = nullptr;
   Sighting* sightings = nullptr;
+
+  // Null unless the group masks. A rank each; `losses` lies in host memory.
+  Standing* standings = nullptr;
+  u64* attendance = nullptr;  // this lane's own: twice the last call, plus 1 if the rank was absent from it
+  Loss* losses = nullptr;
+  byte* zeros = nullptr;
+
+  [[nodiscard]] FERRY_HD bool masks() const { return standings != nullptr; }
 };
+
+FERRY_HD bool is_masked(const Lane& lane, i32 rank) {
+  return lane.masks() && load_relaxed<Scope::rank>(lane.standings[rank].masked) != 0;
+}
+
+// Only the device knows which dispatch made a route, and how that went.
+FERRY_HD Status status_of(const Ledger& route, const Lane& lane) {
+  if (route.stamp() == 0) return Status::failed_route;
+  return route.era() == lane.state->era ? Status::ok : Status::stale_route;
+}
 
 // The part of a call that one launch runs. A plain call is one launch with `open` and `exchange`.
 struct Steps {
@@ -128,6 +158,18 @@ struct CountCall {
   Output tokens_of_ranks;
   Output picks_of_experts;
   Output mask;
+};
+
+// Masks a rank, lists the masked ones, or flags the tokens of a route that pick one.
+struct RollCall {
+  Lane lane;
+  i32 rank_to_mask = -1;
+  Output masked{};
+  i32 tokens = 0;
+  i32 picks = 0;
+  const Pick* plan = nullptr;
+  Ledger ledger{};
+  Output lost{};
 };
 
 }  // namespace ferry::core

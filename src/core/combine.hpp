@@ -25,7 +25,8 @@ FERRY_HD void read_ledger(Crew& crew, const CombineCall& call, const Frame& fram
     peer.messages_out = shape.each_row ? peer.ledger.picks_from : peer.ledger.tokens_from;
     peer.messages_in = shape.each_row ? sent.picks_to(rank) : sent.tokens_to(rank);
     // A rank can always read its own rows in place.
-    peer.way_out = way_between(call.header, rank == frame.lane.rank ? call.pullable : offers_rows(call));
+    peer.way_out =
+        way_between(call.header.ahead, rank == frame.lane.rank ? call.pullable : offers_rows(call));
     peer.queue = peer.way_out == Way::direct && !shape.weights ? 0 : peer.ledger.tokens_from;
   }
 }
@@ -33,10 +34,10 @@ FERRY_HD void read_ledger(Crew& crew, const CombineCall& call, const Frame& fram
 template <class Crew>
 FERRY_HD void take_offers(Crew& crew, const CombineCall& call, const Frame& frame) {
   for (const i32 rank : by_thread(crew, frame.lane.ranks)) {
-    const Offer& offer = frame.offer(rank);
+    const Offer offer = frame.offer(rank);
     const bool own = rank == frame.lane.rank;
     Peer& peer = frame.peers[rank];
-    peer.way_in = way_between(frame.header(rank), own ? call.pullable : offer.pool_offset != Offer::kStaged);
+    peer.way_in = way_from(frame, rank, own ? call.pullable : offer.pool_offset != Offer::kStaged);
     if (peer.way_in == Way::direct)
       peer.rows = own ? const_cast<byte*>(call.rows.data) : peer.pool + offer.pool_offset;
     peer.row_stride = offer.row_stride;
@@ -83,13 +84,14 @@ FERRY_HD void spoil(Crew& crew, const CombineCall& call) {
 template <class Crew>
 FERRY_HD void run(Crew& crew, const CombineCall& call) {
   const Frame frame = enter(crew, call.lane, {Operation::combine, call.header.shape.layout, false}, 0);
-  const Outcome outcome = run_steps(crew, call, frame);
+  const Outcome own = run_steps(crew, call, frame);
   if (!leave(crew, frame) || !call.steps.exchange) return;
+  const Outcome outcome = conclude(crew, frame, own);
   // Rows that were pulled count only if their owner had not yet given them back to its caller.
   const auto pulled_from = [&](i32 rank) {
     return outcome == Outcome::ok && frame.peers[rank].way_in == Way::direct;
   };
-  bool stopped = halted(crew, frame.lane) || forsaken(crew, frame, FERRY_WAIT_FOR(company), pulled_from);
+  bool stopped = outcome == Outcome::halted || forsaken(crew, frame, FERRY_WAIT_FOR(company), pulled_from);
   if (!stopped) finish(crew, frame);
   if (!stopped && outcome == Outcome::ok && offers_rows(call)) {
     // The caller may overwrite its rows as soon as the call ends.

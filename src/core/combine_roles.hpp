@@ -140,6 +140,7 @@ class Gather {
     if (!legs_.open()) return false;
 
     auto& mover = agent_.mover();
+    if (frame_.lane.masks()) drop_lost_terms();
     if (call_.out_values && item.piece == 0) read_notes(item.token);
     mover.recycle();
     mover.sum(agent_.desk().terms, terms_, bytes.size, call_.header.shape.type);
@@ -184,6 +185,15 @@ class Gather {
     legs_.set(terms_ - biases);
   }
 
+  // A weight of its own might be infinite.
+  FERRY_HD void drop_lost_terms() {
+    Term* const terms = agent_.desk().terms + terms_ - legs_.size();
+    for (const i32 i : by_lane(agent_, legs_.size())) {
+      if (legs_.data()[i].row == frame_.lane.zeros) terms[i] = {frame_.lane.zeros, 0};
+    }
+    agent_.sync();
+  }
+
   // The owner's header has vouched for its rows, and it keeps them until this rank has finished.
   [[nodiscard]] FERRY_HD const byte* pull(const Pick& pick, Format::Span bytes) const {
     const Peer& peer = frame_.peers[pick.rank];
@@ -193,12 +203,16 @@ class Gather {
 
   FERRY_HD void read_notes(i32 token) {
     for (const i32 k : by_lane(agent_, call_.header.shape.picks)) {
-      const auto value_in = [&](const Leg& leg) { return reinterpret_cast<const float*>(leg.note)[k]; };
+      const Pick pick = plan_of(token)[k];
       float value = 0;
-      if (call_.add_values) {
-        for (const i32 i : below(legs_.size())) value += value_in(legs_.data()[i]);
-      } else if (const Pick pick = plan_of(token)[k]; pick.valid()) {
-        value = value_in(leg_of(pick, 0));
+      for (const i32 i : below(legs_.size())) {
+        const Leg& leg = legs_.data()[i];
+        const auto* const note = reinterpret_cast<const float*>(leg.note);
+        if (call_.add_values) {
+          value += note[k];
+        } else if (pick.valid() && leg.rank == pick.rank) {
+          value = note[k];
+        }
       }
       call_.out_values.at<float>(token, k) = value;
     }

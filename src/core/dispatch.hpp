@@ -19,7 +19,7 @@ FERRY_HD void publish_counts(Crew& crew, const DispatchCall& call, const Frame& 
   for (const i32 i : by_thread(crew, words)) {
     const i32 count = call.ledger.sent().words[i];
     for (const i32 rank : below(lane.ranks)) {
-      lane.layout.counts(frame.peers[rank].window, lane.rank).words[i] = count;
+      if (!is_masked(lane, rank)) lane.layout.counts(frame.peers[rank].window, lane.rank).words[i] = count;
     }
   }
   publish(crew, frame, header, call.offer);
@@ -82,18 +82,18 @@ FERRY_HD Outcome agree(Crew& crew, const DispatchCall& call, const Frame& frame)
 // Learns where each rank wants its rows.
 template <class Crew>
 FERRY_HD Outcome take_offers(Crew& crew, const DispatchCall& call, const Frame& frame) {
-  const auto follows = [&](i32 rank) { return frame.header(rank).offer_follows; };
+  const auto follows = [&](i32 rank) { return frame.present(rank) && frame.header(rank).offer_follows; };
   if (!await_ranks(crew, frame, Milestone::offered, frame.sequence, FERRY_WAIT_FOR(offer), follows) ||
       forsaken(crew, frame, FERRY_WAIT_FOR(company), follows)) {
     return Outcome::halted;
   }
   const i32 me = frame.lane.rank;
   for (const i32 rank : by_thread(crew, frame.lane.ranks)) {
-    const Offer& offer = frame.offer(rank);
+    const Offer offer = frame.offer(rank);
     Peer& peer = frame.peers[rank];
     // A rank can always write its own output in place.
-    peer.way_out = way_between(call.header, rank == me || offer.pool_offset != Offer::kStaged);
-    peer.way_in = way_between(frame.header(rank), rank == me || call.offer.pool_offset != Offer::kStaged);
+    peer.way_out = way_between(call.header.ahead, rank == me || offer.pool_offset != Offer::kStaged);
+    peer.way_in = way_from(frame, rank, rank == me || call.offer.pool_offset != Offer::kStaged);
     if (peer.way_out == Way::direct)
       peer.rows = rank == me ? call.out_rows.data : peer.pool + offer.pool_offset;
     peer.row_stride = offer.row_stride;
@@ -136,11 +136,12 @@ FERRY_HD void run(Crew& crew, const DispatchCall& call) {
   const Shape& shape = call.header.shape;
   const Frame frame =
       enter(crew, call.lane, {shape.operation, shape.layout, call.steps.tally}, shape.experts);
-  const Outcome outcome = run_steps(crew, call, frame);
+  const Outcome own = run_steps(crew, call, frame);
   if (!leave(crew, frame)) return;
-  const bool stopped = halted(crew, frame.lane);
-  if (stopped || outcome == Outcome::refused) spoil(crew, call);
-  if (stopped) return abandon(crew, frame);
+  const Outcome outcome = conclude(crew, frame, own);
+  if (outcome != Outcome::ok) spoil(crew, call);
+  if (outcome == Outcome::halted) return abandon(crew, frame);
+  if (frame.lane.masks() && call.steps.exchange && outcome == Outcome::ok) void_lost_rows(crew, call, frame);
   if (call.steps.exchange || outcome == Outcome::refused) finish(crew, frame);
 }
 

@@ -86,7 +86,46 @@ FERRY_HD void record_route(Crew& crew, const DispatchCall& call, const Frame& fr
     call.rank_ends[rank] = entry.first_here + entry.tokens_from;
   }
   if (crew.thread() == 0) {
-    call.ledger.stamp() = static_cast<i32>((frame.sequence * kMaxLanes + lane.index) % INT32_MAX) + 1;
+    call.ledger.stamp() =
+        static_cast<i32>(Mark::of(number_of(frame.sequence), lane.index).word % INT32_MAX) + 1;
+    call.ledger.era() = lane.state->era;
+  }
+  for (const i32 rank : below(lane.masks() ? lane.ranks : 0)) {
+    i32* const kept = call.ledger.picks_from(rank, call.header.shape.experts, call.local_experts);
+    for (const i32 expert : by_thread(crew, call.local_experts))
+      kept[expert] = frame.peers[rank].picks[first_seat + expert];
+  }
+}
+
+// A rank that is masked after its counts were taken keeps its rows. One crew empties all of them, however
+// many had come.
+template <class Crew>
+FERRY_HD void void_rows_of(Crew& crew, const DispatchCall& call, const Frame& frame, i32 lost) {
+  const Shape& shape = call.header.shape;
+  const Peer& peer = frame.peers[lost];
+  const i32 me = frame.lane.rank;
+  const i32 first_seat = call.reader.seating.first_seat(me);
+  const bool compact = shape.layout == Layout::compact;
+  for (const i32 seat : Indices(first_seat, first_seat + (compact ? 1 : call.local_experts), 1)) {
+    const i32 first =
+        compact ? peer.ledger.first_here : first_row(call, frame, me, seat) + picks_below(frame, seat, lost);
+    const i32 end = first + (compact ? peer.ledger.tokens_from : peer.picks[seat]);
+    label_unused(call, first, end, crew.thread(), crew.threads());
+    zero_rows(crew, call, first, end);
+  }
+  for (const i32 place : by_thread(crew, call.fresh() ? peer.ledger.tokens_from : 0)) {
+    const i32 token = peer.ledger.first_here + place;
+    call.origins.at<i32>(token, kSourceToken) = lost * call.max_tokens;
+    call.origins.at<i32>(token, kFirstInRank) = 0;
+    for (const i32 k : below(shape.picks)) call.origins.at<i32>(token, kFirstRow + k) = -1;
+  }
+}
+
+template <class Crew>
+FERRY_HD void void_lost_rows(Crew& crew, const DispatchCall& call, const Frame& frame) {
+  for (const i32 rank : below(frame.lane.ranks)) {
+    if (frame.peers[rank].ledger.tokens_from > 0 && crew.any(is_masked(frame.lane, rank)))
+      void_rows_of(crew, call, frame, rank);
   }
 }
 

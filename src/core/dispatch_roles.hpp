@@ -6,6 +6,10 @@
 
 namespace ferry::core {
 
+// Whether it is the receiver that adds the lower ranks' picks to a pick's place. A sender that goes ahead has
+// not seen their counts, and in a group that masks it may have seen other ranks' than the receiver.
+FERRY_HD bool receiver_counts(const Frame& frame, bool ahead) { return ahead || frame.lane.masks(); }
+
 // Token side: reads each token once, and writes it once to every rank that it picks.
 template <class Agent>
 class Scatter {
@@ -120,13 +124,13 @@ class Scatter {
         [&](i32 k, const Pick& pick, i32 place) { legs_.data()[place] = leg_of(k, pick, item.piece); }));
   }
 
-  // A sender that goes ahead has not seen the other ranks' counts, and leaves adding them to the receiver.
   FERRY_HD Pick note_pick(i32 token, i32 k) {
     const Shape& shape = call_.header.shape;
     Pick pick = call_.plan[i64{token} * shape.picks + k];
     const float weight = shape.weights ? call_.weights.at<float>(token, k) : 0;
-    if (pick.valid() && !call_.header.ahead) pick.in_expert += frame_.lower[pick.seat];
     Pick noted = pick;
+    if (pick.valid() && !call_.header.ahead) pick.in_expert += frame_.lower[pick.seat];
+    if (!receiver_counts(frame_, call_.header.ahead)) noted.in_expert = pick.in_expert;
     noted.weight = weight;
     note().picks()[k] = noted;
     return pick;
@@ -169,6 +173,7 @@ class Unpack {
 
   FERRY_HD bool step() {
     return walk_.step([&] {
+      if (frame_.lane.masks() && agent_.vote(is_masked(frame_.lane, walk_.rank())) != 0) return true;
       const Leg message = next_message();
       if (!Message::is_open(agent_, frame_, message)) return false;
       unpack(message, walk_.item());
@@ -235,8 +240,8 @@ class Unpack {
   [[nodiscard]] FERRY_HD i32 row_here(const Pick& pick, i32 source, i32 token) const {
     if (!pick.valid() || pick.rank != frame_.lane.rank) return -1;
     if (call_.header.shape.layout == Layout::compact) return token;
-    const bool ahead = frame_.peers[source].way_in == Way::ahead;
-    return row_of(call_, frame_, pick) + (ahead ? picks_below(frame_, pick.seat, source) : 0);
+    const bool adds = receiver_counts(frame_, frame_.peers[source].way_in == Way::ahead);
+    return row_of(call_, frame_, pick) + (adds ? picks_below(frame_, pick.seat, source) : 0);
   }
 
   // All of a token's picks take the same stores, so a warp writes whole sectors.

@@ -39,7 +39,8 @@ namespace ferry::core {
 struct Peer {
   byte* window;
   byte* pool;
-  byte* rows;  // direct: the peer's output in a dispatch, its input in a combine
+  byte* rows;        // direct: the peer's output in a dispatch, its input in a combine
+  const i32* picks;  // dispatch: its picks, by seat
   i64 row_stride;
   i32 slab_rows;
   Ledger::Entry ledger;
@@ -49,6 +50,7 @@ struct Peer {
   i32 first_stream;
   Way way_in;
   Way way_out;
+  bool absent;  // masked before its header was taken
 };
 
 // A crew's own memory.
@@ -74,23 +76,36 @@ inline i32 table_bytes(const DispatchCall& call) {
 }
 inline i32 table_bytes(const CombineCall& call) { return Tables::bytes(call.lane.ranks, 0, 0); }
 inline i32 table_bytes(const BareCall& call) { return Tables::bytes(call.lane.ranks, 0, 0); }
+inline i32 table_bytes(const RollCall& /*call*/) { return 0; }
 inline i32 table_bytes(const CountCall& call) {
   return (call.ranks + call.reader.experts) * i32{sizeof(i32)};
 }
 
-struct Frame : Tables {
+// A call in its lane.
+struct Site {
   const Lane& lane;
   Errand errand;
   u64 sequence;
 
-  [[nodiscard]] FERRY_HD const Header& header(i32 rank) const {
-    return lane.layout.header(lane.window, rank);
-  }
-  [[nodiscard]] FERRY_HD const Offer& offer(i32 rank) const { return lane.layout.offer(lane.window, rank); }
-  [[nodiscard]] FERRY_HD Counts counts(i32 rank) const { return lane.layout.counts(lane.window, rank); }
   [[nodiscard]] FERRY_HD u64& milestone(Milestone which, i32 rank) const {
     return lane.layout.milestone(lane.window, which, rank);
   }
+  // This lane's part of it.
+  [[nodiscard]] FERRY_HD byte* window_of(i32 rank) const {
+    return lane.peers[rank].window + lane.index * lane.layout.bytes();
+  }
+};
+
+struct Frame : Tables, Site {
+  [[nodiscard]] FERRY_HD bool present(i32 rank) const { return !peers[rank].absent; }
+  [[nodiscard]] FERRY_HD const Header& header(i32 rank) const {
+    return lane.layout.header(lane.window, rank);
+  }
+  // A masked rank may be writing its own at this moment.
+  [[nodiscard]] FERRY_HD Offer offer(i32 rank) const {
+    return is_masked(lane, rank) ? Offer{} : lane.layout.offer(lane.window, rank);
+  }
+  [[nodiscard]] FERRY_HD Counts counts(i32 rank) const { return lane.layout.counts(lane.window, rank); }
 };
 
 // Which of a call's two roles run together.

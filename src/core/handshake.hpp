@@ -10,9 +10,9 @@ enum class Outcome : u8 { ok, refused, halted };
 // Reads the lane's state into a frame.
 template <class Crew>
 FERRY_HD Frame enter(Crew& crew, const Lane& lane, Errand errand, i32 experts) {
-  const Frame frame{Tables(crew.tables(), lane.ranks, experts), lane, errand, lane.state->sequence + 1};
+  const Frame frame{Tables(crew.tables(), lane.ranks, experts), {lane, errand, lane.state->sequence + 1}};
   for (const i32 rank : by_thread(crew, lane.ranks)) {
-    frame.peers[rank].window = lane.peers[rank].window + lane.index * lane.layout.bytes();
+    frame.peers[rank].window = frame.window_of(rank);
     frame.peers[rank].pool = lane.peers[rank].pool;
   }
   return frame;
@@ -49,6 +49,7 @@ FERRY_HD void announce(Crew& crew, const Frame& frame, Milestone milestone, Writ
                                                    : frame.sequence;
   crew.sync();
   for (const i32 rank : by_thread(crew, lane.ranks)) {
+    if (is_masked(lane, rank)) continue;
     byte* const window = frame.peers[rank].window;
     write(window);
     store_release(lane.layout.milestone(window, milestone, lane.rank), value);
@@ -72,34 +73,44 @@ FERRY_HD void publish_offer(Crew& crew, const Frame& frame, const Offer& offer) 
            [&](byte* window) { lane.layout.offer(window, lane.rank) = offer; });
 }
 
-// The header of a call that follows a route. Only the device knows which dispatch made it, and how that went.
+// The header of a call that follows a route.
 FERRY_HD Header header_along(const Call& call) {
   Header header = call.header;
   header.shape.route = call.ledger.stamp();
-  if (header.shape.route == 0) header.status = Status::failed_route;
+  header.status = status_of(call.ledger, call.lane);
   return header;
 }
 
-// If any rank is `wrong`, tells the host what `describe(rank, report)` says of the lowest, and returns true.
-// Every crew of every rank sees the same headers, so all reach the same verdict.
-template <class Crew, class Wrong, class Describe>
-FERRY_HD bool refuse_if(Crew& crew, const Frame& frame, Wrong wrong, Describe describe) {
-  bool found = false;
-  for (const i32 rank : by_thread(crew, frame.lane.ranks)) found |= wrong(rank);
-  if (!crew.any(found)) return false;
-  if (crew.block() != 0 || crew.thread() != 0) return true;
-
+template <class Describe>
+FERRY_HD void post_refusal(const Frame& frame, i32 culprit, Describe describe) {
   Mailbox& mailbox = *frame.lane.mailbox;
   const u64 posted = load_relaxed(mailbox.posted);
-  if (posted - load_acquire(mailbox.taken) == Mailbox::kRefusals) return true;
+  if (posted - load_acquire(mailbox.taken) == Mailbox::kRefusals) return;
   Report& report = mailbox.refusals[posted % Mailbox::kRefusals];
-  i32 rank = 0;
-  while (!wrong(rank)) ++rank;
   report.sequence = frame.sequence;
   report.operation = frame.errand.operation;
-  report.culprit = rank;
-  describe(rank, report);
+  report.culprit = culprit;
+  describe(report);
   store_release(mailbox.posted, posted + 1);
+}
+
+// If any rank is `wrong`, tells the host what `describe(rank, report)` says of the lowest, and returns true.
+// Every crew of every rank sees the same headers, so all reach the same verdict. For the exception, see
+// `Inquiry::is_called_off`.
+template <class Crew, class Wrong, class Describe>
+FERRY_HD bool refuse_if(Crew& crew, const Frame& frame, Wrong wrong, Describe describe) {
+  const Lane& lane = frame.lane;
+  const auto at_fault = [&](i32 rank) { return frame.present(rank) && wrong(rank); };
+  bool found = false;
+  for (const i32 rank : by_thread(crew, lane.ranks)) found |= at_fault(rank);
+  if (!crew.any(found)) return false;
+  if (crew.thread() != 0) return true;
+  if (lane.masks()) store_relaxed(lane.state->called_off, frame.sequence);
+  for (const i32 rank : below(crew.block() == 0 ? lane.ranks : 0)) {
+    if (!at_fault(rank)) continue;
+    post_refusal(frame, rank, [&](Report& report) { describe(rank, report); });
+    break;
+  }
   return true;
 }
 
@@ -111,7 +122,9 @@ FERRY_HD void describe_reason(const Frame& frame, i32 rank, Report& report) {
 FERRY_HD void describe_status(const Frame& frame, i32 rank, Report& report) {
   const Header& header = frame.header(rank);
   if (header.status == Status::bad_argument) return describe_reason(frame, rank, report);
-  report.problem = header.status == Status::bad_id ? Problem::bad_id : Problem::failed_route;
+  report.problem = Problem::bad_id;
+  if (header.status == Status::failed_route) report.problem = Problem::failed_route;
+  if (header.status == Status::stale_route) report.problem = Problem::stale_route;
   report.value = header.bad_id;
   report.place = header.bad_pick;
   report.culprit_shape = header.shape;
@@ -119,7 +132,9 @@ FERRY_HD void describe_status(const Frame& frame, i32 rank, Report& report) {
 
 // Blames the lowest rank outside the largest set that agrees.
 FERRY_HD void describe_mismatch(const Frame& frame, Report& report) {
-  const auto same = [&](i32 a, i32 b) { return frame.header(a).shape == frame.header(b).shape; };
+  const auto same = [&](i32 a, i32 b) {
+    return frame.present(a) && frame.present(b) && frame.header(a).shape == frame.header(b).shape;
+  };
   i32 witness = 0;
   i32 most = 0;
   for (const i32 rank : below(frame.lane.ranks)) {
@@ -132,7 +147,7 @@ FERRY_HD void describe_mismatch(const Frame& frame, Report& report) {
     }
   }
   i32 culprit = 0;
-  while (same(culprit, witness)) ++culprit;
+  while (!frame.present(culprit) || same(culprit, witness)) ++culprit;
   report.problem = Problem::mismatch;
   report.culprit = culprit;
   report.witness = witness;
@@ -153,6 +168,7 @@ FERRY_HD bool await_headers(Crew& crew, const Frame& frame, Output waits) {
     const auto read = [&] { return load_acquire(frame.milestone(Milestone::headed, rank)); };
     ok = ok &&
          await<Idler>(frame, FERRY_WAIT_FOR(header), rank, Heading::of(frame.sequence).word, read, &waited);
+    frame.peers[rank].absent = ok && is_absent(frame, rank);
     if (crew.block() != 0 || waited == 0 || rank == frame.lane.rank) continue;
     add_relaxed(frame.lane.traffic[rank].waited_ns, waited);
     if (waits) add_relaxed(waits.at<u64>(rank), waited);
@@ -172,15 +188,20 @@ FERRY_HD Outcome compare_headers(Crew& crew, const Frame& frame, Output waits = 
           crew, frame, [&](i32 rank) { return frame.header(rank).status != Status::ok; },
           [&](i32 rank, Report& report) { describe_status(frame, rank, report); }) ||
       refuse_if(
-          crew, frame, [&](i32 rank) { return !(frame.header(rank).shape == frame.header(0).shape); },
+          crew, frame,
+          [&](i32 rank) { return !(frame.header(rank).shape == frame.header(frame.lane.rank).shape); },
           [&](i32, Report& report) { describe_mismatch(frame, report); });
   return refused ? Outcome::refused : Outcome::ok;
 }
 
 // Rows that were not sent ahead go in place where that is on offer.
-FERRY_HD Way way_between(const Header& sender, bool in_place) {
-  if (sender.ahead) return Way::ahead;
+FERRY_HD Way way_between(bool ahead, bool in_place) {
+  if (ahead) return Way::ahead;
   return in_place ? Way::direct : Way::streamed;
+}
+
+FERRY_HD Way way_from(const Frame& frame, i32 sender, bool in_place) {
+  return way_between(frame.present(sender) && frame.header(sender).ahead, in_place);
 }
 
 // True in the last crew to leave the launch, which then sees what all the others did.
@@ -191,6 +212,32 @@ FERRY_HD bool leave(Crew& crew, const Frame& frame) {
   const bool last = crew.thread() == 0 && add_acq_rel(state.left, 1U) + 1 == static_cast<u32>(crew.blocks());
   if (last) state.left = state.counted = state.planned = 0;
   return crew.any(last);
+}
+
+// One crew tells the peers of a group that masks that this rank has refused the call, and the host too if
+// that was on another rank's word.
+template <class Crew>
+FERRY_HD void call_off(Crew& crew, const Frame& frame) {
+  const Mailbox& mailbox = *frame.lane.mailbox;
+  if (crew.thread() == 0) {
+    const u64 last = (load_relaxed(frame.lane.mailbox->posted) - 1) % Mailbox::kRefusals;
+    i32 culprit = frame.lane.rank;
+    for (const i32 rank : below(frame.lane.ranks)) {
+      if (load_relaxed(frame.milestone(Milestone::refused, rank)) == frame.sequence) culprit = rank;
+    }
+    if (mailbox.refusals[last].sequence != frame.sequence)
+      post_refusal(frame, culprit, [](Report& report) { report.problem = Problem::called_off; });
+  }
+  announce(crew, frame, Milestone::refused, [](byte*) {});
+}
+
+// What has become of the launch, for the last crew to leave it. A barrier.
+template <class Crew>
+FERRY_HD Outcome conclude(Crew& crew, const Frame& frame, Outcome own) {
+  if (halted(crew, frame.lane)) return Outcome::halted;
+  if (!frame.lane.masks() || load_relaxed(frame.lane.state->called_off) != frame.sequence) return own;
+  call_off(crew, frame);
+  return Outcome::refused;
 }
 
 // Ends the call: this rank will read nothing more of it, so the peers may write the next.

@@ -40,6 +40,7 @@ enum class Status : u8 {
   bad_argument,  // found on the host, which wrote the reason out
   bad_id,
   failed_route,
+  stale_route,  // of another era
 };
 
 inline constexpr i32 kUnbounded = INT32_MAX;

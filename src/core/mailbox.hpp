@@ -1,12 +1,21 @@
 // What a lane's calls tell the host. It lies in host memory, so it can be read while kernels run.
 #pragma once
 
+#include "core/era.hpp"
 #include "core/stall.hpp"
-#include "core/window.hpp"
 
 namespace ferry::core {
 
-enum class Problem : u8 { bad_argument, bad_id, failed_route, mismatch, too_many_tokens, overflow };
+enum class Problem : u8 {
+  bad_argument,
+  bad_id,
+  failed_route,
+  stale_route,
+  mismatch,
+  too_many_tokens,
+  overflow,
+  called_off
+};
 
 struct Report {
   u64 sequence;
@@ -47,6 +56,22 @@ struct Sighting {
   [[nodiscard]] u64 operator[](Milestone which) const { return words[static_cast<i32>(which)]; }
 };
 
+// Why a rank was masked.
+enum class Cause : u8 {
+  missed,     // it is dead, or has missed the deadline
+  followed,   // a witness had masked it
+  rejoining,  // it has gone on to a later era
+  asked,      // by the caller
+};
+
+struct Loss {
+  u64 mark;  // released last
+  TimeoutReport report;
+  Sighting sighting;
+  Cause cause;
+  i32 witness;
+};
+
 // What the host needs to size the outputs of a dispatch.
 struct Tally {
   u32 agreed;  // released last
@@ -63,6 +88,7 @@ struct Mailbox {
   u64 taken;   // refusals read by the host
   u64 timed_out;
   u32 waiting;  // set by a long wait, so that the host looks whether the peers are alive
+  u32 lost;     // set after a `Loss` has been written
   Report refusals[kRefusals];
   TimeoutReport timeout;
   Tally tally;

@@ -8,8 +8,11 @@
 #ifdef __CUDACC__
 #include <cuda/atomic>
 #define FERRY_HD __host__ __device__ __forceinline__
+// For what runs only when a wait is long. One copy of it serves a whole kernel.
+#define FERRY_COLD __host__ __device__ __noinline__ inline
 #else
 #define FERRY_HD inline
+#define FERRY_COLD [[gnu::cold]] inline
 #endif
 
 // For a loop whose loads should be in flight together.
@@ -95,6 +98,15 @@ FERRY_HD bool claim(T& word, T value) {
   T expected = 0;
   return AtomicRef<T, Scope::rank>(word).compare_exchange_strong(expected, value,
                                                                  atomics::memory_order_relaxed);
+}
+
+// Sets a word that is still below `base` to `base + offer`. Returns how far it then lies above `base`.
+FERRY_HD u64 raise_once(u64& word, u64 base, u64 offer) {
+  const AtomicRef<u64, Scope::rank> atomic(word);
+  u64 seen = atomic.load(atomics::memory_order_acquire);
+  if (seen < base && atomic.compare_exchange_strong(seen, base + offer, atomics::memory_order_acq_rel))
+    return offer;
+  return seen - base;
 }
 
 // An ordinary store, of a word that need not stay in the cache.

@@ -109,25 +109,29 @@ class Legs {
   // Acquires every gate. If all are open, the slots are the whole agent's to read or write.
   [[nodiscard]] FERRY_HD bool open() const {
     bool closed = false;
-    for (const i32 i : by_lane(agent_, size_)) closed |= !is_open(frame_, legs_[i]);
+    for (const i32 i : by_lane(agent_, size_)) {
+      if (is_masked(frame_.lane, legs_[i].rank)) cut(legs_[i]);
+      closed |= !is_open(frame_, legs_[i]);
+    }
     if (agent_.vote(closed) != 0) return false;
     agent_.sync();
     return true;
   }
 
-  // A closed gate: if there are several, one whose rank is not itself waiting.
+  // A closed gate: if there are several, one whose rank is not itself waiting. If all have opened by now, it
+  // has seen what it expected.
   [[nodiscard]] FERRY_HD Stall stall(Wait wait) const {
-    i32 closed = 0;
+    Stall closed{wait, frame_.lane.rank, 0, 0};
     for (const i32 i : below(size_)) {
       if (is_open(frame_, legs_[i])) continue;
-      closed = i;
+      closed = stall(wait, frame_, legs_[i]);
       if (!is_waiting(frame_, legs_[i].rank)) break;
     }
-    return stall(wait, frame_, legs_[closed]);
+    return closed;
   }
 
   FERRY_HD static Stall stall(Wait wait, const Frame& frame, const Leg& leg) {
-    return {wait, leg.rank, opening(frame, leg), leg.gate == nullptr ? 0 : load_relaxed(*leg.gate)};
+    return {wait, leg.rank, opening(frame, leg), load_relaxed(*leg.gate)};
   }
 
   // Tells each receiver that its message is whole, and counts the bytes that crossed.
@@ -135,6 +139,7 @@ class Legs {
     agent_.mover().flush();
     for (const i32 i : by_lane(agent_, size_)) {
       const Leg& leg = legs_[i];
+      if (leg.signal == nullptr) continue;
       store_release(*leg.signal, flag_value(frame_.sequence, leg.lap));
       Agent::Idler::wake(frame_.peers[leg.rank].window);
       if (leg.rank == frame_.lane.rank) continue;
@@ -166,6 +171,12 @@ class Legs {
   }
 
  private:
+  // Nothing goes to a masked rank, and zeros come from it.
+  FERRY_HD void cut(Leg& leg) const {
+    byte* const nothing = awaited == Awaited::rows ? frame_.lane.zeros : nullptr;
+    leg = {.row = nothing, .note = nothing, .rank = leg.rank};
+  }
+
   // What opens the gate. A sender waits for the receiver to be done with the lap before.
   FERRY_HD static u64 opening(const Frame& frame, const Leg& leg) {
     return flag_value(frame.sequence, awaited == Awaited::credit ? leg.lap - 1 : leg.lap);

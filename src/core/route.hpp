@@ -59,14 +59,21 @@ struct Ledger {
   i32* words = nullptr;
   i32 ranks = 0;
 
-  static constexpr i32 size(i32 ranks, i32 experts) {
-    return kEntryWords * ranks + 1 + Counts::size(ranks, experts);
+  static constexpr i64 size(i32 ranks, i32 experts, i32 local_experts) {
+    return kEntryWords * ranks + 2 + Counts::size(ranks, experts) + i64{ranks} * local_experts;
   }
 
   [[nodiscard]] FERRY_HD Entry& peer(i32 rank) const { return reinterpret_cast<Entry*>(words)[rank]; }
   // Names the dispatch that made the route, alike on every rank. 0: that dispatch failed.
   [[nodiscard]] FERRY_HD i32& stamp() const { return words[i64{kEntryWords} * ranks]; }
-  [[nodiscard]] FERRY_HD Counts sent() const { return {&stamp() + 1, ranks}; }
+  // `LaneState::era` at that dispatch.
+  [[nodiscard]] FERRY_HD i32& era() const { return (&stamp())[1]; }
+  [[nodiscard]] FERRY_HD Counts sent() const { return {&stamp() + 2, ranks}; }
+  // Kept by a group that masks: the picks of each local expert by one rank, which may not be there to say
+  // them again.
+  [[nodiscard]] FERRY_HD i32* picks_from(i32 rank, i32 experts, i32 local_experts) const {
+    return sent().words + Counts::size(ranks, experts) + i64{rank} * local_experts;
+  }
 };
 
 // Where the parts of `Route::table` start, in words. The rank ends come first, and the plan last.
@@ -75,7 +82,7 @@ struct TableLayout {
       : expert_counts(round_up(ranks, 4)),
         expert_ends(expert_counts + round_up(local_experts, 4)),
         ledger(expert_ends + round_up(local_experts, 4)),
-        plan(ledger + round_up(Ledger::size(ranks, experts), 4)),
+        plan(ledger + round_up<i64>(Ledger::size(ranks, experts, local_experts), 4)),
         words(plan + picks * i64{sizeof(Pick) / sizeof(i32)}) {}
 
   i64 expert_counts, expert_ends, ledger, plan, words;

@@ -9,7 +9,7 @@ namespace ferry::core {
 FERRY_HD i32 picks_below(const Frame& frame, i32 seat, i32 end) {
   i32 picks = 0;
   FERRY_UNROLL(4)
-  for (i32 rank = 0; rank < end; ++rank) picks += frame.counts(rank).picks_of(seat);
+  for (i32 rank = 0; rank < end; ++rank) picks += frame.peers[rank].picks[seat];
   return picks;
 }
 
@@ -17,8 +17,27 @@ FERRY_HD i32 picks_below(const Frame& frame, i32 seat, i32 end) {
 FERRY_HD i32 tokens_below(const Frame& frame, i32 receiver, i32 end) {
   i32 tokens = 0;
   FERRY_UNROLL(4)
-  for (i32 rank = 0; rank < end; ++rank) tokens += frame.counts(rank).tokens_to(receiver);
+  for (i32 rank = 0; rank < end; ++rank)
+    tokens += frame.present(rank) ? frame.counts(rank).tokens_to(receiver) : 0;
   return tokens;
+}
+
+// An absent rank picks nothing in a new route, and keeps its rows in an old one. That knows only this rank's
+// experts.
+FERRY_HD const i32* picks_of(const DispatchCall& call, const Frame& frame, i32 rank) {
+  if (frame.present(rank)) return &frame.counts(rank).picks_of(0);
+  if (call.fresh()) return reinterpret_cast<const i32*>(frame.lane.zeros);
+  return call.ledger.picks_from(rank, call.header.shape.experts, call.local_experts) -
+         call.reader.seating.first_seat(frame.lane.rank);
+}
+
+FERRY_HD Ledger::Entry entry_of(const DispatchCall& call, const Frame& frame, i32 rank) {
+  if (!call.fresh()) return call.ledger.peer(rank);
+  const i32 me = frame.lane.rank;
+  return {.tokens_from = frame.present(rank) ? frame.counts(rank).tokens_to(me) : 0,
+          .picks_from = frame.present(rank) ? frame.counts(rank).picks_to(me) : 0,
+          .first_here = tokens_below(frame, me, rank),
+          .first_there = tokens_below(frame, rank, me)};
 }
 
 // Fills the frame's tables from the counts.
@@ -28,18 +47,19 @@ FERRY_HD void add_up_counts(Crew& crew, const DispatchCall& call, const Frame& f
   const i32 me = frame.lane.rank;
   const i32 ranks = frame.lane.ranks;
   const i32 first = call.reader.seating.first_seat(me);
+  for (const i32 rank : by_thread(crew, ranks)) frame.peers[rank].picks = picks_of(call, frame, rank);
+  crew.sync();
   for (const i32 seat : by_thread(crew, shape.experts + 1)) {
-    const i32 total = seat < shape.experts ? picks_below(frame, seat, ranks) : 0;
+    const bool local = seat >= first && seat < first + call.local_experts;
+    const bool known = local || (seat < shape.experts && (call.fresh() || !frame.lane.masks()));
+    const i32 total = known ? picks_below(frame, seat, ranks) : 0;
     frame.starts[seat] = shape.layout == Layout::slabs ? total : round_up(total, shape.alignment);
-    if (seat < shape.experts) frame.lower[seat] = picks_below(frame, seat, me);
-    if (seat >= first && seat < first + call.local_experts) frame.totals[seat - first] = total;
+    if (seat < shape.experts) frame.lower[seat] = known ? picks_below(frame, seat, me) : 0;
+    if (local) frame.totals[seat - first] = total;
   }
   // The crew's last threads, so that these loads overlap the ones above.
   for (const i32 rank : Indices(crew.threads() - 1 - crew.thread(), ranks, crew.threads())) {
-    frame.peers[rank].ledger = {.tokens_from = frame.counts(rank).tokens_to(me),
-                                .picks_from = frame.counts(rank).picks_to(me),
-                                .first_here = tokens_below(frame, me, rank),
-                                .first_there = tokens_below(frame, rank, me)};
+    frame.peers[rank].ledger = entry_of(call, frame, rank);
   }
   crew.scan(frame.starts, shape.experts + 1);
 }
@@ -83,10 +103,10 @@ FERRY_HD Need rows_needed(const DispatchCall& call, const Frame& frame, i32 rank
 
 // The lowest rank with the most tokens.
 FERRY_HD i32 busiest_rank(const Frame& frame) {
-  i32 busiest = 0;
+  i32 busiest = frame.lane.rank;
   i32 most = 0;
   for (const i32 rank : below(frame.lane.ranks)) {
-    const i32 tokens = frame.header(rank).tokens;
+    const i32 tokens = frame.present(rank) ? frame.header(rank).tokens : 0;
     if (tokens > most) {
       busiest = rank;
       most = tokens;

@@ -9,12 +9,12 @@
 
 namespace ferry::core {
 
-enum class Awaited : u8 { previous_call, own_plan, header, offer, rows, credit, pulls, company };
+enum class Awaited : u8 { previous_call, own_plan, header, offer, rows, credit, pulls, company, membership };
 
 // A kernel cannot hand the host a string, so a file goes by its place here.
-inline constexpr std::array<std::string_view, 6> kWaitingFiles{
-    "core/combine.hpp",        "core/combine_roles.hpp", "core/dispatch.hpp",
-    "core/dispatch_roles.hpp", "core/handshake.hpp",     "cuda/plan.cuh"};
+inline constexpr std::array<std::string_view, 7> kWaitingFiles{
+    "core/combine.hpp",   "core/combine_roles.hpp", "core/dispatch.hpp", "core/dispatch_roles.hpp",
+    "core/handshake.hpp", "core/roll.hpp",          "cuda/plan.cuh"};
 
 // It does not compile for a file that is not listed.
 constexpr u8 waiting_file(std::string_view path) {
@@ -41,5 +41,18 @@ struct Stall {
   u64 expected;  // of the flag that the rank has yet to write
   u64 seen;
 };
+
+// The time of a wait without progress, at one of its checks.
+struct Stretch {
+  u64 since;
+  u64 checked;  // the check before
+  u64 now;
+
+  // Up to the check before, so that a thread that was itself paused gets to poll again.
+  [[nodiscard]] FERRY_HD u64 waited() const { return checked - since; }
+};
+
+// A wait this long has the host look whether the peers are alive.
+inline constexpr u64 kSuspiciousNs = 20'000'000;
 
 }  // namespace ferry::core

@@ -1,7 +1,7 @@
 // Every wait of the protocol, and its deadline.
 #pragma once
 
-#include "core/blame.hpp"
+#include "core/masking.hpp"
 
 namespace ferry::core {
 
@@ -9,60 +9,58 @@ namespace ferry::core {
 template <class Idler>
 class Patience {
  public:
-  FERRY_HD explicit Patience(const Frame& frame) : frame_(frame), idler_(frame.lane.window) {}
+  FERRY_HD explicit Patience(const Site& site) : idler_(site.lane.window) {}
 
   FERRY_HD void reset() {
     idler_.reset();
-    since_ = now_ = 0;
+    since_ = 0;
   }
 
-  [[nodiscard]] FERRY_HD u64 waited_ns() const { return now_ - since_; }
-  // The same once `pause` has returned false. It keeps two registers fewer alive.
-  [[nodiscard]] FERRY_HD u64 waited_in_vain_ns() const { return checked_ - since_; }
+  [[nodiscard]] FERRY_HD u64 waited_ns() const { return since_ == 0 ? 0 : Idler::now_ns() - since_; }
 
-  // Pauses after a poll that found nothing. False: the deadline has passed, here or in another wait, or the
-  // call cannot end.
+  // Pauses after a poll that found nothing. True: it is time for a `check`.
   FERRY_HD bool pause() {
     // The deadline lies in host memory, so a wait that is soon over never looks at it.
     constexpr u64 kCheckEveryNs = 1'000'000;
     idler_.pause();
-    const u64 now = now_ = Idler::now_ns();
+    const u64 now = Idler::now_ns();
     if (since_ == 0) since_ = checked_ = now;
-    if (now - checked_ < kCheckEveryNs) return true;
-    // The deadline counts from the check before, so a thread that was itself paused gets to poll again.
-    const u64 waited = checked_ - since_;
-    const u64 limit = load_relaxed(frame_.lane.mailbox->timeout_ns);
-    checked_ = now;
-    if (waited < limit / 2 && now - since_ >= limit / 2) plead_stalled(frame_);
-    constexpr u64 kSuspiciousNs = 20'000'000;
-    if (waited >= kSuspiciousNs) {
-      store_relaxed(frame_.lane.mailbox->waiting, 1U);
-      if (is_doomed(frame_)) return false;
-    }
-    return waited < limit && load_relaxed<Scope::rank>(*frame_.lane.halted) == 0;
+    return now - checked_ >= kCheckEveryNs;
+  }
+
+  FERRY_HD Stretch check() {
+    const Stretch stretch{since_, checked_, Idler::now_ns()};
+    checked_ = stretch.now;
+    return stretch;
   }
 
  private:
-  const Frame& frame_;
   Idler idler_;
   u64 since_ = 0;
   u64 checked_ = 0;
-  u64 now_ = 0;
 };
 
-// One thread polls a flag of `rank` until `read()` has reached `expected`.
+// Whether a wait is to go on. This alone decides between a fatal loss and a masked one.
+FERRY_COLD bool goes_on(Site site, Stall stall, Stretch stretch) {
+  if (site.lane.masks()) return Inquiry(site, stall, stretch).goes_on();
+  if (has_hope(site, stretch)) return true;
+  give_up(site, stall, stretch.now - stretch.since);
+  return false;
+}
+
+// One thread polls a flag of `rank` until `read()` has reached `expected`, or that rank is masked.
 template <class Idler, class Read>
 FERRY_HD bool await(const Frame& frame, Wait wait, i32 rank, u64 expected, Read read,
                     u64* waited_ns = nullptr) {
   Patience<Idler> patience(frame);
-  for (bool patient = true;; patient = patience.pause()) {
+  bool ok = true;
+  for (bool due = false; ok; due = patience.pause()) {
     const u64 seen = read();
-    if (waited_ns != nullptr) *waited_ns = patience.waited_ns();
-    if (seen >= expected) return true;
-    if (patient) continue;
-    give_up(frame, {wait, rank, expected, seen}, patience.waited_in_vain_ns());
-    return false;
+    if (seen >= expected || (rank != frame.lane.rank && is_masked(frame.lane, rank))) break;
+    if (due) ok = goes_on(frame, {wait, rank, expected, seen}, patience.check());
   }
+  if (waited_ns != nullptr) *waited_ns = patience.waited_ns();
+  return ok;
 }
 
 // The crew waits until the `milestone` of each rank that `matters` has reached `expected`. What those ranks
@@ -102,11 +100,14 @@ FERRY_HD void play(Agent& agent, const Frame& frame, Roles&... roles) {
     ((progress |= !roles.done() && roles.step()), ...);
     if (progress) {
       patience.reset();
-    } else if (agent.vote(!patience.pause()) != 0) {
-      Stall stall{};
-      ((stall = roles.done() ? stall : roles.stall()), ...);
-      if (agent.lane() == 0) give_up(frame, stall, patience.waited_in_vain_ns());
-      return;
+    } else if (agent.vote(patience.pause()) != 0) {
+      const Stretch stretch = patience.check();
+      const auto ends = [&](const auto& role) {
+        if (agent.lane() != 0 || role.done()) return false;
+        const Stall stall = role.stall();
+        return stall.seen != stall.expected && !goes_on(frame, stall, stretch);
+      };
+      if (agent.vote((ends(roles) || ...)) != 0) return;
     }
   }
 }

@@ -16,6 +16,7 @@ enum class Milestone : u8 {
   finished,
   stalled,    // it has waited for half of its deadline, so it is alive and held up by another rank
   abandoned,  // it has given up on that call
+  refused,    // it has turned that call down. Only a group that masks needs to be told.
   halted,  // not a sequence number: it has given up in some lane, and this is the rank that it blames, plus 1
   count
 };
@@ -44,7 +45,7 @@ class WindowLayout {
 
   // Rings and their flags take `staging` bytes, or what the smallest rings need. A call that streams uses
   // only the first `streaming` bytes of each ring, so that its rows stay in cache.
-  WindowLayout(i32 ranks, i64 staging, i64 streaming) : ranks_(ranks) {
+  WindowLayout(i32 ranks, i64 staging, i64 streaming, bool masks = false) : ranks_(ranks) {
     const i64 slots = staging / ranks / (kMinSlotBytes + 2 * i64{sizeof(u64)});
     ring_bytes_ = slots * kMinSlotBytes < kMinRingBytes ? kMinRingBytes : slots * kMinSlotBytes;
     streaming_bytes_ = streaming < ring_bytes_ ? streaming : ring_bytes_;
@@ -58,6 +59,7 @@ class WindowLayout {
     headers_ = section(sizeof(Header));
     offers_ = section(sizeof(Offer));
     reasons_ = section(sizeof(Reason));
+    roll_ = section(masks ? (ranks + 1) * i64{sizeof(u64)} : 0);
     counts_ = section(count_bytes_);
     filled_ = section(max_slots() * i64{sizeof(u64)});
     freed_ = section(max_slots() * i64{sizeof(u64)});
@@ -92,6 +94,12 @@ class WindowLayout {
   [[nodiscard]] FERRY_HD Counts counts(byte* window, i32 rank) const {
     return {at<i32>(window, counts_ + rank * count_bytes_), ranks_};
   }
+  // These two serve all lanes, and are used in the first lane's part. A word that `rank` changes while it
+  // waits; and the `Mark` with which `witness` has masked `rank`.
+  [[nodiscard]] FERRY_HD u64& pulse(byte* window, i32 rank) const { return at<u64>(window, roll_)[rank]; }
+  [[nodiscard]] FERRY_HD u64& mask(byte* window, i32 witness, i32 rank) const {
+    return at<u64>(window, roll_)[(witness + 1) * ranks_ + rank];
+  }
   // In the receiver's window: `sender` has filled the slot.
   [[nodiscard]] FERRY_HD u64* filled(byte* window, i32 sender, u32 slot) const {
     return at<u64>(window, filled_) + sender * max_slots() + slot;
@@ -112,8 +120,8 @@ class WindowLayout {
 
   i32 ranks_ = 0;
   i64 ring_bytes_ = 0, streaming_bytes_ = 0, count_bytes_ = 0;
-  i64 milestones_ = 0, headers_ = 0, offers_ = 0, reasons_ = 0, counts_ = 0, filled_ = 0, freed_ = 0,
-      rings_ = 0;
+  i64 milestones_ = 0, headers_ = 0, offers_ = 0, reasons_ = 0, roll_ = 0, counts_ = 0, filled_ = 0,
+      freed_ = 0, rings_ = 0;
   i64 bytes_ = kLine;  // the bell has the first line to itself
 };
 

@@ -9,6 +9,7 @@
 #include "core/count.hpp"
 #include "core/permute.hpp"
 #include "core/places.hpp"
+#include "core/roll.hpp"
 #include "cpu/crew.hpp"
 #include "cpu/workers.hpp"
 #include "os/identity.hpp"
@@ -41,8 +42,9 @@ class CpuBackend final : public backend::Backend {
 
   void copy(void* to, const void* from, std::size_t bytes) override { std::memcpy(to, from, bytes); }
   void peek(std::span<u64> to, u64* from) override {
-    for (u64& word : to) word = core::load_relaxed(*from++);
+    for (u64& word : to) word = core::load_acquire(*from++);
   }
+  void poke(u64& word, u64 value) override { core::store_release(word, value); }
   void zero(void* to, std::size_t bytes) override { std::memset(to, 0, bytes); }
 
   [[nodiscard]] std::optional<std::string> foreign(const void* /*data*/) const override {

@@ -52,7 +52,7 @@ class Mover {
   void store(const core::Leg* legs, i32 count, i32 bytes, i32 note_bytes) const {
     for (const core::Leg& leg : std::span(legs, count)) {
       if (leg.row != nullptr) store(leg.row, bytes);
-      if (note_bytes > 0) std::memcpy(leg.note, note_, note_bytes);
+      if (leg.note != nullptr && note_bytes > 0) std::memcpy(leg.note, note_, note_bytes);
     }
   }
 
@@ -157,7 +157,7 @@ class Crew {
     const auto receiver = [&] { return Receiver<Agent>(receiving, call, frame, post); };
     if (duty == core::Duty::send) return play(sender());
     if (duty == core::Duty::receive) return play(receiver());
-    play(sender(), receiver());
+    play(receiver(), sender());
   }
 
  private:

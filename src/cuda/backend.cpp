@@ -90,6 +90,8 @@ class CudaBackend final : public backend::Backend {
     check(cudaStreamSynchronize(own_stream_.get()), "copy memory");
   }
 
+  void poke(u64& word, u64 value) override { copy(&word, &value, sizeof value); }
+
   void zero(void* to, std::size_t bytes) override {
     const OnDevice guard(ordinal_);
     check(cudaMemsetAsync(to, 0, bytes, own_stream_.get()), "clear memory");

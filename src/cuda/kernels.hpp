@@ -14,6 +14,7 @@ Kernel dispatch_kernel(bool bulk);
 Kernel combine_kernel(bool bulk);
 Kernel bare_kernel();
 Kernel count_kernel();
+Kernel roll_kernel();
 
 // The permutes give each warp one piece of a row. They are bound by the instructions that it takes to find a
 // piece, so pieces are as long as the registers allow.

@@ -48,6 +48,8 @@ Plan plan_of(const core::CountCall& call) {
   return {count_kernel(), 1, {.shared_bytes = core::table_bytes(call)}};
 }
 
+Plan plan_of(const core::RollCall& /*call*/) { return {roll_kernel(), 1, {}}; }
+
 Plan plan_of(const core::PlaceCall& call) {
   const i32 wanted = std::max(call.picks.count(), call.label_count) / kPlacerThreads;
   return {
@@ -99,7 +101,7 @@ Launcher::Launcher(const cudaDeviceProp& properties, bool force_vector_copies)
   shared_bytes_ = static_cast<i32>(properties.sharedMemPerBlockOptin) - kStaticSharedBytes;
   for (const bool fast : {true, false}) {
     for (const Kernel kernel : {dispatch_kernel(fast), combine_kernel(fast), bare_kernel(), count_kernel(),
-                                tally_kernel(), place_kernel(), scatter_at_once_kernel(),
+                                roll_kernel(), tally_kernel(), place_kernel(), scatter_at_once_kernel(),
                                 scatter_kernel(fast), slab_kernel(fast), gather_kernel(fast)}) {
       check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes_),
             "load Ferry's kernels");

@@ -142,7 +142,7 @@ class Mover {
     fence_buffer();
     for_each(count, [&](i32 i) {
       if (legs[i].row != nullptr) write(legs[i].row, team_.buffer(), bytes, legs[i].reuse);
-      write(legs[i].note, team_.note(), note_bytes, core::Reuse::soon);
+      if (legs[i].note != nullptr) write(legs[i].note, team_.note(), note_bytes, core::Reuse::soon);
     });
     if (kBulk) ptx::commit_stores();
   }

@@ -6,21 +6,12 @@
 
 #include <algorithm>
 
-#include "os/identity.hpp"
-
 namespace ferry::runtime {
-namespace {
-
-os::Address address_of(Courier::Contact contact) {
-  return os::Address::local(fmt::format("ferry-{:016x}", contact.name));
-}
-
-}  // namespace
 
 Courier::Courier(i32 rank)
     : rank_(rank),
-      contact_{os::random_word(), os::random_word()},
-      socket_(os::bind_datagrams(address_of(contact_))),
+      contact_(Contact::random()),
+      socket_(os::bind_datagrams(contact_.address())),
       bell_(::eventfd(0, EFD_CLOEXEC), "create an event") {}
 
 Courier::~Courier() {
@@ -110,7 +101,7 @@ bool Courier::send_outboxes() {
     for (; !peer.outbox.empty(); peer.outbox.pop_front()) {
       const Outgoing& next = peer.outbox.front();
       const os::Transfer transfer = os::try_send_datagram(
-          socket_, address_of(peer.contact), std::as_bytes(std::span(&next.message, 1)), *next.memory);
+          socket_, peer.contact.address(), std::as_bytes(std::span(&next.message, 1)), *next.memory);
       if (transfer == os::Transfer::late) break;
       if (transfer == os::Transfer::done) continue;
       peer.error = "it has left, or is in another network namespace";

@@ -13,8 +13,8 @@
 #include <thread>
 #include <vector>
 
-#include "os/socket.hpp"
 #include "runtime/collective.hpp"
+#include "runtime/contact.hpp"
 
 namespace ferry::runtime {
 
@@ -28,11 +28,6 @@ struct Extent {
 
 class Courier {
  public:
-  // Anyone can find the socket by its name, so a message counts only if it has the owner's secret.
-  struct Contact {
-    u64 name;
-    u64 secret;
-  };
   struct Neighbor {
     i32 rank;
     Contact contact;

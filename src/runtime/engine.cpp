@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runtime/messages.hpp"
+#include "runtime/register.hpp"
 
 namespace ferry::runtime {
 namespace {
@@ -13,7 +14,7 @@ void check_membership(const Membership& membership) {
     throw InvalidArgument(fmt::format("ferry: there is no rank {} among {}; a group has 1 to {} ranks",
                                       membership.rank, membership.ranks, core::kMaxRanks));
   }
-  if (membership.ranks > 1 && !membership.all_gather) {
+  if (membership.ranks > 1 && !membership.all_gather && !membership.replaces) {
     throw InvalidArgument("ferry: a group of several ranks needs an all_gather; see ferry::rendezvous");
   }
 }
@@ -25,42 +26,84 @@ Engine::Engine(Membership membership, GroupOptions options, const MakeBackend& m
   check_membership(membership_);
   if (!options_.log) options_.log = log_to_standard_error;
 
-  const Roster roster(rank(), gather(membership_, [&] {
-                        check_options(options_);
-                        backend_ = make_backend(options_);
-                        if (backend_->in_capture(options_.stream)) {
-                          throw InvalidArgument(
-                              "a group cannot be built during CUDA graph capture; build it first, and then "
-                              "capture its calls");
-                        }
-                        return Roster::card_of(options_, *backend_);
-                      }));
-  sharing_ = roster.sharing();
-  connect(roster);
-  together(membership_, [&] {
-    settle_sms();
-    make_state();
-    make_mail();
-    pool_.emplace(*backend_, *fabric_, roster[rank()].pool_bytes,
-                  [this](std::string_view line) { log(line); });
-    lanes_.emplace(rank(), options_.lanes);
-    watchdog_.emplace(rank(), mail_, roster.processes(),
-                      Recorder(*backend_, roster[0].nonce, lane(0), options_.lanes), options_);
-  });
+  if (membership_.replaces) {
+    connect_as_replacement(open_device(make_backend));
+  } else {
+    roster_.emplace(rank(), gather(membership_, [&] { return open_device(make_backend); }));
+    connect();
+    together(membership_, [&] {
+      equip();
+      if (door_) register_self();
+    });
+  }
   if (!options_.interrupted) return;
-  const auto ask = [this] {
-    try {
-      return options_.interrupted();
-    } catch (...) {  // nothing may unwind through a running call
-      return true;
-    }
-  };
-  backend_->set_interrupts({ask, [this](bool hurry) { change_deadline(std::nullopt, hurry ? 1 : -1); }});
+  backend_->set_interrupts({[this] { return interrupted(); },
+                            [this](bool hurry) { change_deadline(std::nullopt, hurry ? 1 : -1); }});
 }
 
 Engine::~Engine() { backend_->drain(); }
 
-void Engine::connect(const Roster& roster) {
+Roster::Card Engine::open_device(const MakeBackend& make_backend) {
+  check_options(options_);
+  backend_ = make_backend(options_);
+  if (backend_->in_capture(options_.stream)) {
+    throw InvalidArgument(
+        "a group cannot be built during CUDA graph capture; build it first, and then capture its calls");
+  }
+  return Roster::card_of(options_, *backend_);
+}
+
+// It takes the store's word for the others, and needs none of them to be listening.
+void Engine::connect_as_replacement(Roster::Card card) {
+  const std::vector<Registration> others = registrations(membership_);
+  const Registration& lost = others[rank()];
+  card.nonce = lost.card.nonce;
+  Roster::check_replacement(rank(), card, lost.card);
+  std::vector<Roster::Card> cards;
+  cards.reserve(others.size());
+  for (const Registration& other : others) cards.push_back(&other == &lost ? card : other.card);
+  roster_.emplace(rank(), std::move(cards));
+  fabric_.emplace(membership_, *roster_, *backend_, lost.link, lost.streaming_bytes);
+  equip();
+
+  // It would write over this rank's part of every window. A child of it may keep its door open.
+  if (const Liveness liveness = roster_->process_of(lost.card.process).liveness();
+      door_->is_open(lost.door) && liveness != Liveness::dead) {
+    throw InvalidArgument(
+        fmt::format("ferry: rank {}: process {} still has this rank; end it before it is replaced", rank(),
+                    lost.card.process.pid),
+        rank());
+  }
+  // Each of two replacements writes before it reads, so at least one finds the other.
+  register_self();
+  const std::vector<Registration> latest = registrations(membership_);
+  for (i32 peer = 0; peer < ranks(); ++peer) {
+    if (peer != rank()) door_->knock(peer, latest[peer].door);
+  }
+  eras_.newcomer = true;
+}
+
+void Engine::equip() {
+  sharing_ = roster_->sharing();
+  settle_sms();
+  make_state();
+  make_mail();
+  pool_.emplace(*backend_, *fabric_, (*roster_)[rank()].pool_bytes,
+                [this](std::string_view line) { log(line); });
+  lanes_.emplace(rank(), options_.lanes);
+  watchdog_.emplace(rank(), mail_, roster_->processes(),
+                    Recorder(*backend_, (*roster_)[0].nonce, lane(0), options_.lanes), options_);
+  if (!masks()) return;
+  start_era(0);
+  if (membership_.store.set) door_.emplace(rank(), fabric_->window_memory());
+}
+
+void Engine::register_self() {
+  register_rank(membership_, {(*roster_)[rank()], door_->contact(), link(), layout().streaming_bytes()});
+}
+
+void Engine::connect() {
+  const Roster& roster = *roster_;
   const std::vector<Link> links = roster.links(*backend_);
   for (std::size_t i = 0; !fabric_; ++i) {
     try {
@@ -92,6 +135,9 @@ void Engine::make_state() {
   const std::size_t traffic = section(sizeof(core::LinkCounters) * ranks());
   const std::size_t picks = section(sizeof(u64) * kMaxExperts);
   const std::size_t halted = section(sizeof(u32));
+  const std::size_t standings = section(masks() ? sizeof(core::Standing) * ranks() : 0);
+  const std::size_t attendance = section(masks() ? sizeof(u64) * ranks() * options_.lanes : 0);
+  const std::size_t zeros = section(masks() ? core::kZeroBytes : 0);
 
   state_bytes_ = round_up(bytes, backend::kGranule);
   state_ = backend_->reserve(backend_->links().front(), state_bytes_, {});
@@ -102,6 +148,11 @@ void Engine::make_state() {
   traffic_ = reinterpret_cast<core::LinkCounters*>(state_->base() + traffic);
   expert_picks_ = reinterpret_cast<u64*>(state_->base() + picks);
   halted_ = reinterpret_cast<u32*>(state_->base() + halted);
+  if (masks()) {
+    standings_ = reinterpret_cast<core::Standing*>(state_->base() + standings);
+    attendance_ = reinterpret_cast<u64*>(state_->base() + attendance);
+    zeros_ = state_->base() + zeros;
+  }
 
   std::vector<core::Addresses> table(ranks());
   for (i32 peer = 0; peer < ranks(); ++peer) table[peer] = fabric_->addresses(peer);
@@ -111,15 +162,30 @@ void Engine::make_state() {
 void Engine::make_mail() {
   const auto lanes = static_cast<std::size_t>(options_.lanes);
   const auto peers = static_cast<std::size_t>(ranks());
-  const std::size_t bytes =
-      sizeof(core::Mailbox) * lanes + sizeof(core::Sighting) * peers + sizeof(u32) * (peers + 1);
+  const std::size_t losses = masks() ? peers : 0;
+  const std::size_t bytes = sizeof(core::Mailbox) * lanes + sizeof(core::Loss) * losses +
+                            sizeof(core::Sighting) * peers + sizeof(u32) * (peers + 1);
   const auto mapped = round_up<std::size_t>(bytes, 64 << 10);
   mail_memory_ = backend_->reserve_on_host(mapped);
   mail_memory_->back(0, mapped);
   mail_.boxes = {reinterpret_cast<core::Mailbox*>(mail_memory_->base()), lanes};
-  mail_.sightings = {reinterpret_cast<core::Sighting*>(mail_.boxes.data() + lanes), peers};
+  mail_.losses = {reinterpret_cast<core::Loss*>(mail_.boxes.data() + lanes), losses};
+  mail_.sightings = {reinterpret_cast<core::Sighting*>(mail_.losses.data() + losses), peers};
   mail_.dead = {reinterpret_cast<u32*>(mail_.sightings.data() + peers), peers + 1};
   change_deadline(std::nullopt, 0);
+}
+
+bool Engine::interrupted() const {
+  try {
+    return options_.interrupted && options_.interrupted();
+  } catch (...) {  // nothing may unwind through a running call
+    return true;
+  }
+}
+
+std::chrono::milliseconds Engine::timeout() {
+  const std::lock_guard lock(deadline_mutex_);
+  return timeout_;
 }
 
 void Engine::set_timeout(std::chrono::milliseconds timeout) {
@@ -158,7 +224,11 @@ core::Lane Engine::lane(i32 index) const {
           .expert_picks = expert_picks_,
           .mailbox = &mail_.boxes[index],
           .dead = mail_.dead.data(),
-          .sightings = mail_.sightings.data()};
+          .sightings = mail_.sightings.data(),
+          .standings = standings_,
+          .attendance = masks() ? attendance_ + i64{index} * ranks() : nullptr,
+          .losses = mail_.losses.data(),
+          .zeros = zeros_};
 }
 
 MemoryUse Engine::memory() const {
@@ -190,11 +260,37 @@ void Engine::reset() {
       backend_->zero(&layout().milestone(lane(index).window, core::Milestone::halted, 0),
                      sizeof(u64) * ranks());
     }
-    backend_->zero(halted_, sizeof(u32));
-    pool_->reclaim();
-    lanes_->drop_pending();
-    watchdog_->clear();
+    resume();
   });
+}
+
+void Engine::resume() {
+  backend_->zero(halted_, sizeof(u32));
+  pool_->reclaim();
+  lanes_->drop_pending();
+  watchdog_->clear();
+}
+
+bool Engine::admit(i32 rank) {
+  const std::optional<Door::Arrival> arrival = door_ ? door_->take(rank) : std::nullopt;
+  if (!arrival) return false;
+  fabric_->replace_window(rank, arrival->window);
+  const core::Addresses addresses = fabric_->addresses(rank);
+  backend_->copy(addresses_ + rank, &addresses, sizeof addresses);
+  watchdog_->watch(rank, roster_->process_of(arrival->process));
+  return true;
+}
+
+void Engine::start_era(u64 era) {
+  const u64 sequence = era * core::kCallsAnEra;
+  const auto name = static_cast<i32>(((*roster_)[0].nonce % INT32_MAX + era) % INT32_MAX + 1);
+  for (i32 index = 0; index < options_.lanes; ++index) {
+    backend_->copy(&lane_states_[index].sequence, &sequence, sizeof sequence);
+    backend_->copy(&lane_states_[index].era, &name, sizeof name);
+  }
+  eras_.settled = era;
+  eras_.newcomer = false;
+  resume();
 }
 
 void Engine::log(std::string_view line) const {

@@ -1,6 +1,7 @@
 // A group's life: its set-up, and the resources that its calls use.
 #pragma once
 
+#include "runtime/door.hpp"
 #include "runtime/lanes.hpp"
 #include "runtime/pool.hpp"
 #include "runtime/watchdog.hpp"
@@ -11,7 +12,13 @@ class Engine : public std::enable_shared_from_this<Engine> {
  public:
   using MakeBackend = std::function<std::unique_ptr<backend::Backend>(const GroupOptions&)>;
 
-  // Collective.
+  // Of a group that masks.
+  struct Eras {
+    std::atomic<u64> settled = 0;  // that this rank's calls are in
+    bool newcomer = false;         // a replacement that is in none yet
+  };
+
+  // Collective, unless the rank is a replacement.
   Engine(Membership membership, GroupOptions options, const MakeBackend& make_backend);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
@@ -20,6 +27,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   [[nodiscard]] i32 rank() const { return membership_.rank; }
   [[nodiscard]] i32 ranks() const { return membership_.ranks; }
   [[nodiscard]] const GroupOptions& options() const { return options_; }
+  [[nodiscard]] bool masks() const { return options_.on_loss == OnLoss::mask; }
   [[nodiscard]] Link link() const { return fabric_->link(); }
   [[nodiscard]] const core::WindowLayout& layout() const { return fabric_->layout(); }
   [[nodiscard]] i32 sharing() const { return sharing_; }
@@ -39,13 +47,28 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // Collective.
   void reset();
 
+  [[nodiscard]] const Eras& eras() const { return eras_; }
+  [[nodiscard]] byte* window_of(i32 rank) const { return fabric_->addresses(rank).window; }
+  [[nodiscard]] bool reaches(i32 rank) const { return fabric_->reaches(rank); }
+  [[nodiscard]] bool has_replacement(i32 rank) const { return door_ && door_->has_knocked(rank); }
+  // These two need the device to be idle. Maps the window that has come for a rank, if one has.
+  bool admit(i32 rank);
+  void start_era(u64 era);
+
+  [[nodiscard]] std::chrono::milliseconds timeout();
+  [[nodiscard]] bool interrupted() const;
   void set_timeout(std::chrono::milliseconds timeout);
   // True once.
   [[nodiscard]] bool first_waiting_send() { return !send_has_waited_.exchange(true); }
   void log(std::string_view line) const;
 
  private:
-  void connect(const Roster& roster);
+  Roster::Card open_device(const MakeBackend& make_backend);
+  void connect();
+  void connect_as_replacement(Roster::Card card);
+  void equip();
+  void register_self();
+  void resume();
   void settle_sms();
   void make_state();
   void make_mail();
@@ -54,7 +77,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Membership membership_;
   GroupOptions options_;
   std::unique_ptr<backend::Backend> backend_;
+  std::optional<Roster> roster_;
   std::optional<Fabric> fabric_;
+  std::optional<Door> door_;
+  Eras eras_;
   std::atomic<bool> send_has_waited_ = false;
   i32 sharing_ = 1;
   backend::Capacity capacity_{};
@@ -67,6 +93,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   core::LinkCounters* traffic_ = nullptr;
   u64* expert_picks_ = nullptr;
   u32* halted_ = nullptr;
+  core::Standing* standings_ = nullptr;
+  u64* attendance_ = nullptr;
+  byte* zeros_ = nullptr;
 
   std::shared_ptr<backend::Region> mail_memory_;
   Mail mail_;

@@ -4,50 +4,30 @@ namespace ferry::runtime {
 
 Fabric::Fabric(const Membership& membership, const Roster& roster, backend::Backend& backend, Link link,
                std::chrono::milliseconds timeout)
-    : rank_(membership.rank), link_(link), areas_(membership.ranks) {
+    : backend_(backend), rank_(membership.rank), link_(link), areas_(membership.ranks) {
   const i32 ranks = membership.ranks;
-  const Roster::Card& card = roster[rank_];
-  const auto staging = static_cast<i64>(card.staging_bytes / card.lanes);
-  window_bytes_ =
-      round_up<std::size_t>(core::WindowLayout(ranks, staging, 0).bytes() * card.lanes, backend::kGranule);
-
-  const auto reserve = [&](i32 rank, std::span<const i32> devices) {
-    // Rows in a slower link's memory would be slow for the experts too.
-    const bool pooled = roster[rank].pool_bytes > 0 && link == backend.links().front();
-    return Areas{backend.reserve(link, window_bytes_, devices),
-                 pooled ? backend.reserve(link, roster[rank].pool_bytes, devices) : nullptr};
-  };
-
   struct Introduction {
-    Courier::Contact contact;
+    Contact contact;
     const Areas* areas;  // of use in the same process only
     i64 streaming_bytes;
   };
-  os::Descriptor window;
   const std::vector<Introduction> peers = gather(membership, [&] {
     courier_.emplace(rank_);
-    areas_[rank_] = reserve(rank_, roster.sibling_devices());
-    window = areas_[rank_].window->back(0, window_bytes_);
-    // The flags must start at zero. Rings are left alone: their pages may never be touched.
-    const core::WindowLayout layout(ranks, staging, 0);
-    for (i32 lane = 0; lane < card.lanes; ++lane) {
-      byte* const part = areas_[rank_].window->base() + lane * layout.bytes();
-      if (link == Link::gpu_peer) backend.zero(part, layout.ring(part, 0) - part);
-    }
+    make_window(roster, ranks);
     return Introduction{courier_->contact(), &areas_[rank_],
                         backend.capacity(link, roster.sharing()).streaming_bytes};
   });
 
   i64 streaming = INT64_MAX;
   for (const Introduction& peer : peers) streaming = std::min(streaming, peer.streaming_bytes);
-  layout_ = core::WindowLayout(ranks, staging, streaming / ranks);
+  lay_out(roster[rank_], ranks, streaming / ranks);
 
   together(membership, [&] {
     std::vector<Courier::Neighbor> neighbors;
     for (i32 rank = 0; rank < ranks; ++rank) {
       if (rank == rank_) continue;
       // Threads share the mappings themselves, which also lets ThreadSanitizer follow the protocol.
-      areas_[rank] = roster.in_this_process(rank) ? *peers[rank].areas : reserve(rank, {});
+      areas_[rank] = roster.in_this_process(rank) ? *peers[rank].areas : reserve(roster[rank].pool_bytes, {});
       if (!roster.in_this_process(rank)) neighbors.push_back({rank, peers[rank].contact});
     }
     courier_->start(neighbors, [this](i32 rank, Extent extent, const os::Descriptor& memory) {
@@ -58,10 +38,53 @@ Fabric::Fabric(const Membership& membership, const Roster& roster, backend::Back
 
   together(membership, [&] {
     if (const auto obstacle =
-            courier_->share({Area::window, 0, window_bytes_}, window, os::Clock::now() + timeout)) {
+            courier_->share({Area::window, 0, window_bytes_}, window_memory_, os::Clock::now() + timeout)) {
       throw SystemError("cannot share its window: " + *obstacle);
     }
   });
+}
+
+Fabric::Fabric(const Membership& membership, const Roster& roster, backend::Backend& backend, Link link,
+               i64 streaming_bytes)
+    : backend_(backend), rank_(membership.rank), link_(link), areas_(membership.ranks) {
+  courier_.emplace(rank_);
+  make_window(roster, membership.ranks);
+  lay_out(roster[rank_], membership.ranks, streaming_bytes);
+  const Areas stand_in{reserve(0, {}).window, nullptr, true};
+  stand_in.window->back(0, window_bytes_);
+  for (Areas& areas : areas_) {
+    if (!areas.window) areas = stand_in;
+  }
+}
+
+void Fabric::lay_out(const Roster::Card& card, i32 ranks, i64 streaming_bytes) {
+  layout_ = {ranks, static_cast<i64>(card.staging_bytes / card.lanes), streaming_bytes, card.masks};
+  window_bytes_ = round_up<std::size_t>(layout_.bytes() * card.lanes, backend::kGranule);
+}
+
+Fabric::Areas Fabric::reserve(u64 pool_bytes, std::span<const i32> devices) const {
+  // Rows in a slower link's memory would be slow for the experts too.
+  const bool pooled = pool_bytes > 0 && link_ == backend_.links().front();
+  return {backend_.reserve(link_, window_bytes_, devices),
+          pooled ? backend_.reserve(link_, pool_bytes, devices) : nullptr};
+}
+
+void Fabric::make_window(const Roster& roster, i32 ranks) {
+  const Roster::Card& card = roster[rank_];
+  lay_out(card, ranks, 0);
+  areas_[rank_] = reserve(card.pool_bytes, roster.sibling_devices());
+  window_memory_ = areas_[rank_].window->back(0, window_bytes_);
+  // Rings are left alone: their pages may never be touched.
+  for (i32 lane = 0; lane < card.lanes && link_ == Link::gpu_peer; ++lane) {
+    byte* const part = areas_[rank_].window->base() + lane * layout_.bytes();
+    backend_.zero(part, layout_.ring(part, 0) - part);
+  }
+}
+
+void Fabric::replace_window(i32 rank, const os::Descriptor& memory) {
+  Areas areas = reserve(0, {});
+  areas.window->adopt(0, window_bytes_, memory);
+  areas_[rank] = std::move(areas);
 }
 
 core::Addresses Fabric::addresses(i32 rank) const {

@@ -11,6 +11,14 @@ class Fabric {
   // Collective. Throws `SystemError` on every rank if some rank cannot reach another through `link`.
   Fabric(const Membership& membership, const Roster& roster, backend::Backend& backend, Link link,
          std::chrono::milliseconds timeout);
+  // For a replacement. Every peer's window is a stand-in that no one reads, until `replace_window`.
+  Fabric(const Membership& membership, const Roster& roster, backend::Backend& backend, Link link,
+         i64 streaming_bytes);
+
+  [[nodiscard]] bool reaches(i32 rank) const { return !areas_[rank].stand_in; }
+  // With the device idle.
+  void replace_window(i32 rank, const os::Descriptor& memory);
+  [[nodiscard]] const os::Descriptor& window_memory() const { return window_memory_; }
 
   [[nodiscard]] Link link() const { return link_; }
   [[nodiscard]] const core::WindowLayout& layout() const { return layout_; }
@@ -25,12 +33,20 @@ class Fabric {
   struct Areas {
     std::shared_ptr<backend::Region> window;
     std::shared_ptr<backend::Region> pool;
+    bool stand_in = false;
   };
 
+  // Makes this rank's window, with its flags at zero.
+  void make_window(const Roster& roster, i32 ranks);
+  void lay_out(const Roster::Card& card, i32 ranks, i64 streaming_bytes);
+  [[nodiscard]] Areas reserve(u64 pool_bytes, std::span<const i32> devices) const;
+
+  backend::Backend& backend_;
   i32 rank_;
   Link link_;
   core::WindowLayout layout_;
   std::size_t window_bytes_ = 0;
+  os::Descriptor window_memory_;
   std::vector<Areas> areas_;
   std::optional<Courier> courier_;  // last: its thread maps into `areas_`
 };

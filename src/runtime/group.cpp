@@ -2,6 +2,7 @@
 #include "ferry/group.hpp"
 
 #include "runtime/calls.hpp"
+#include "runtime/roll.hpp"
 #include "runtime/routes.hpp"
 
 namespace ferry {
@@ -29,8 +30,10 @@ void Pending::receive(std::optional<Stream> stream) {
 }
 
 Group::Group(Membership membership, GroupOptions options) {
+  const bool replaces = membership.replaces;
   engine_ =
       std::make_shared<runtime::Engine>(std::move(membership), std::move(options), backend::make_backend);
+  if (replaces) rejoin(std::array{rank()});
 }
 
 Group& Group::operator=(Group&& other) noexcept = default;
@@ -107,8 +110,16 @@ std::filesystem::path Group::dump(const std::filesystem::path& directory) {
   return engine().watchdog().dump(directory);
 }
 void Group::check() { engine().watchdog().throw_next(); }
-void Group::reset() { engine().reset(); }
+void Group::reset() { engine().masks() ? runtime::rejoin_all(engine()) : engine().reset(); }
 void Group::close() noexcept { engine_.reset(); }
+
+std::vector<Member> Group::members() const { return runtime::members(engine()); }
+void Group::mask(int rank, Stream stream) { runtime::mask(engine(), rank, stream); }
+void Group::list_masked(const View& flags, Stream stream) { runtime::list_masked(engine(), flags, stream); }
+void Group::flag_lost_tokens(const Route& route, const View& flags, Stream stream) {
+  runtime::flag_lost_tokens(engine(), route, flags, stream);
+}
+void Group::rejoin(std::span<const int> ranks, bool wait) { runtime::rejoin(engine(), ranks, wait); }
 
 int Group::rank() const { return engine().rank(); }
 int Group::ranks() const { return engine().ranks(); }

@@ -73,6 +73,11 @@ std::string deed(const Report& report) {
                          report.value, report.culprit_shape.experts - 1);
     case Problem::failed_route:
       return "passed the route of a dispatch that failed, or has not been received";
+    case Problem::stale_route:
+      return "passed a route from before ranks rejoined, or between a group that masks and another; dispatch "
+             "again";
+    case Problem::called_off:
+      return "turned the call down over a rank that has been masked since";
     case Problem::mismatch:
       return mismatch(report);
     case Problem::too_many_tokens:
@@ -101,7 +106,7 @@ std::string_view name_of(core::Operation operation) {
 void log_to_standard_error(std::string_view line) { fmt::print(stderr, "{}\n", line); }
 
 std::string name_of_call(core::Operation operation, u64 sequence, i32 rank, i32 lane) {
-  return fmt::format("ferry: rank {}: {} {}{}", rank, name_of(operation), sequence,
+  return fmt::format("ferry: rank {}: {} {}{}", rank, name_of(operation), core::number_of(sequence),
                      lane == 0 ? "" : fmt::format(" in lane {}", lane));
 }
 

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <cstring>
-#include <fstream>
 #include <nlohmann/json.hpp>
 
+#include "os/files.hpp"
 #include "runtime/messages.hpp"
 
 namespace ferry::runtime {
@@ -15,11 +15,10 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 Json json_of(const Timeout& failure, const TimeoutRecord& record) {
-  constexpr std::array kStates{"alive", "stopped", "dead", "unknown"};
   Json missing = Json::array();
   for (const MissingRank& rank : record.missing) {
     missing.push_back({{"rank", rank.rank},
-                       {"liveness", kStates.at(static_cast<int>(rank.liveness))},
+                       {"liveness", name_of(rank.liveness)},
                        {"victim", rank.victim},
                        {"activity", rank.activity},
                        {"counter", rank.counter},
@@ -35,31 +34,20 @@ Json json_of(const Timeout& failure, const TimeoutRecord& record) {
           {"line", record.line},
           {"waited_ns", record.waited.count()},
           {"limit_ns", record.limit.count()},
+          {"masked", record.masked},
           {"missing", missing}};
 }
 
 Json json_of(const core::Flight& flight, i32 lane) {
   return {{"lane", lane},
-          {"sequence", flight.sequence},
+          {"era", core::era_of(flight.sequence)},
+          {"sequence", core::number_of(flight.sequence)},
           {"operation", name_of(static_cast<core::Operation>(flight.operation))},
           {"tokens", flight.tokens},
           {"start_ns", flight.start_ns},
           {"waited_ns", flight.waited_ns},
           {"headed_ns", flight.headed_ns},
           {"end_ns", flight.end_ns}};
-}
-
-// A reader never sees half of it, unless the machine goes down.
-void write_file(const std::filesystem::path& path, const std::string& text) try {
-  std::filesystem::create_directories(path.parent_path());
-  const std::filesystem::path unfinished = std::filesystem::path(path).replace_extension(".part");
-  std::ofstream file(unfinished);
-  file << text << '\n';
-  file.close();
-  if (!file) os::throw_errno("write " + unfinished.string());
-  std::filesystem::rename(unfinished, path);
-} catch (const std::filesystem::filesystem_error& error) {
-  throw SystemError(fmt::format("cannot write {}: {}", path.string(), error.code().message()));
 }
 
 }  // namespace
@@ -106,7 +94,7 @@ std::filesystem::path Recorder::dump(const std::filesystem::path& directory, con
   }
   std::filesystem::path path =
       std::filesystem::absolute(directory / fmt::format("ferry-{}-rank-{}.json", group, first_.rank));
-  write_file(path, json.dump(-1, ' ', false, Json::error_handler_t::replace));
+  os::write_file(path, json.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n', os::Readers::anyone);
   return path;
 }
 

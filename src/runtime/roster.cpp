@@ -11,6 +11,25 @@ void check_option(const char* name, auto value, decltype(value) least, decltype(
     throw InvalidArgument(fmt::format("{} is {}; it must be from {} to {}", name, value, least, most));
 }
 
+// In words that follow the name of the rank that has `card`. Empty if they agree.
+std::string disagreement(const Roster::Card& card, const Roster::Card& other, std::string_view other_name) {
+  if (card.process.boot != other.process.boot)
+    return fmt::format("is on another machine than {}; a group lives on one", other_name);
+  const auto settings = [](const Roster::Card& of) {
+    return std::array<std::pair<std::string_view, std::string>, 4>{
+        {{"device", of.device == Device::cpu ? "cpu" : "cuda"},
+         {"on_loss", of.masks ? "mask" : "fail"},
+         {"lanes", std::to_string(of.lanes)},
+         {"staging_bytes", std::to_string(of.staging_bytes)}}};
+  };
+  const auto theirs = settings(card);
+  const auto ours = settings(other);
+  const auto [their, our] = std::ranges::mismatch(theirs, ours);
+  if (their == theirs.end()) return {};
+  return fmt::format("has {} {}, and {} has {}; they must agree", their->first, their->second, other_name,
+                     our->second);
+}
+
 }  // namespace
 
 void check_timeout(std::chrono::milliseconds timeout) {
@@ -23,6 +42,7 @@ void check_options(const GroupOptions& options) {
   check_option("staging_bytes", options.staging_bytes, 0, kTebibyte / 4);
   check_option("pool_bytes", options.pool_bytes, 0, kTebibyte);
   check_option("sms", options.sms, 0, 1024);
+  check_option("on_loss", static_cast<int>(options.on_loss), 0, 1);
   check_timeout(options.timeout);
 }
 
@@ -32,32 +52,24 @@ Roster::Card Roster::card_of(const GroupOptions& options, const backend::Backend
           .device = options.device,
           .force_host_windows = options.force_host_windows,
           .allow_slower_link = options.allow_slower_link,
+          .masks = options.on_loss == OnLoss::mask,
           .lanes = options.lanes,
           .staging_bytes = options.staging_bytes,
-          .pool_bytes = round_up(options.pool_bytes, backend::kGranule),
+          // A mapping cannot be taken back from a masked rank, which may wake and write.
+          .pool_bytes = options.on_loss == OnLoss::mask ? 0 : round_up(options.pool_bytes, backend::kGranule),
           .nonce = os::random_word()};
 }
 
+void Roster::check_replacement(i32 rank, const Card& card, const Card& lost) {
+  if (const std::string what = disagreement(card, lost, "its group"); !what.empty())
+    throw InvalidArgument(fmt::format("ferry: rank {}: set-up failed: the replacement {}", rank, what), rank);
+}
+
 Roster::Roster(i32 rank, std::vector<Card> cards) : rank_(rank), cards_(std::move(cards)) {
-  const Card& first = cards_.front();
   for (i32 other = 1; other < std::ssize(cards_); ++other) {
-    const Card& card = cards_[other];
-    const auto fail = [&](const std::string& what) {
+    if (const std::string what = disagreement(cards_[other], cards_.front(), "rank 0"); !what.empty())
       throw InvalidArgument(fmt::format("ferry: rank {}: set-up failed: rank {} {}", rank, other, what),
                             other);
-    };
-    const auto same = [&](const char* name, auto theirs, auto ours) {
-      if (theirs != ours)
-        fail(fmt::format("has {} {}, and rank 0 has {}; they must agree", name, theirs, ours));
-    };
-    const auto device = [](const Card& of) {
-      return std::string_view(of.device == Device::cpu ? "cpu" : "cuda");
-    };
-    if (card.process.boot != first.process.boot)
-      fail("is on another machine than rank 0; a group lives on one");
-    same("device", device(card), device(first));
-    same("lanes", card.lanes, first.lanes);
-    same("staging_bytes", card.staging_bytes, first.staging_bytes);
   }
 }
 
@@ -79,13 +91,15 @@ std::vector<i32> Roster::sibling_devices() const {
   return ordinals;
 }
 
+os::Process Roster::process_of(const os::Identity& identity) const {
+  const bool visible = identity.pid_namespace == cards_[rank_].process.pid_namespace;
+  return visible ? os::Process(identity.pid) : os::Process();
+}
+
 std::vector<os::Process> Roster::processes() const {
   std::vector<os::Process> all;
   all.reserve(cards_.size());
-  for (const Card& card : cards_) {
-    const bool visible = card.process.pid_namespace == cards_[rank_].process.pid_namespace;
-    all.push_back(visible ? os::Process(card.process.pid) : os::Process());
-  }
+  for (const Card& card : cards_) all.push_back(process_of(card.process));
   return all;
 }
 

@@ -16,6 +16,7 @@ class Roster {
     Device device;
     bool force_host_windows;
     bool allow_slower_link;
+    bool masks;
     i32 lanes;
     u64 staging_bytes;
     u64 pool_bytes;
@@ -24,6 +25,7 @@ class Roster {
 
   // Checks this rank's options, and that they agree with the others'.
   static Card card_of(const GroupOptions& options, const backend::Backend& backend);
+  static void check_replacement(i32 rank, const Card& card, const Card& lost);
   Roster(i32 rank, std::vector<Card> cards);
 
   [[nodiscard]] const Card& operator[](i32 rank) const { return cards_[rank]; }
@@ -32,6 +34,7 @@ class Roster {
   [[nodiscard]] i32 sharing() const;
   // The other devices that ranks of this process use.
   [[nodiscard]] std::vector<i32> sibling_devices() const;
+  [[nodiscard]] os::Process process_of(const os::Identity& identity) const;
   // Every rank's. Call it while all are still in set-up.
   [[nodiscard]] std::vector<os::Process> processes() const;
   // The links to try, in order.

@@ -20,7 +20,7 @@ struct Phase {
 };
 
 const Phase& phase_of(Awaited awaited) {
-  static constexpr std::array<Phase, 8> kPhases{{
+  static constexpr std::array<Phase, 9> kPhases{{
       {"previous call", "finished", Milestone::finished, "did not finish the call before"},
       {"plan", "blocks", std::nullopt, "did not get all of its SMs"},
       {"headers", "headed", Milestone::headed, "did not make the call"},
@@ -29,6 +29,7 @@ const Phase& phase_of(Awaited awaited) {
       {"credits", "freed", std::nullopt, "did not take the rows sent to it"},
       {"pulls", "finished", Milestone::finished, "did not finish reading this rank's rows"},
       {"arrival", "finished", std::nullopt, "has given up on the call"},
+      {"membership", "finished", std::nullopt, "has masked it"},
   }};
   return kPhases.at(static_cast<std::size_t>(awaited));
 }
@@ -48,19 +49,20 @@ std::string line_of(const MissingRank& missing) {
 class Inquest {
  public:
   Inquest(const core::TimeoutReport& report, i32 rank, std::span<const core::Sighting> sightings,
-          std::span<const Liveness> liveness)
+          std::span<const Liveness> liveness, bool masks)
       : report_(report),
         phase_(phase_of(report.stall.wait.awaited)),
         rank_(rank),
         sightings_(sightings),
-        liveness_(liveness) {}
+        liveness_(liveness),
+        masks_(masks) {}
 
   [[nodiscard]] TimeoutRecord record(i32 lane) const {
     const core::Errand& errand = report_.errand;
     const bool moves_rows = errand.operation <= core::Operation::combine;
     TimeoutRecord record{.rank = rank_,
                          .operation = std::string(name_of(errand.operation)),
-                         .sequence = report_.sequence,
+                         .sequence = core::number_of(report_.sequence),
                          .lane = lane,
                          .layout = moves_rows ? std::optional(errand.layout) : std::nullopt,
                          .host_waited = errand.host_waits,
@@ -71,7 +73,7 @@ class Inquest {
                          .limit = std::chrono::nanoseconds(report_.limit_ns),
                          .missing = {entry_of(culprit_)}};
     for (i32 rank = 0; rank < std::ssize(sightings_); ++rank) {
-      if (rank != culprit_ && (rank == report_.stall.rank || lags(rank)))
+      if (!masks_ && rank != culprit_ && (rank == report_.stall.rank || lags(rank)))
         record.missing.push_back(entry_of(rank));
     }
     return record;
@@ -80,6 +82,8 @@ class Inquest {
   // In words that follow the culprit's name.
   [[nodiscard]] std::string cause(const TimeoutRecord& record) const {
     const i32 awaited = report_.stall.rank;
+    if (report_.stall.wait.awaited == Awaited::membership)
+      return awaited == rank_ ? "has masked itself" : fmt::format("has been masked by rank {}", awaited);
     const bool came_late = report_.stall.wait.awaited == Awaited::company;
     if (liveness_[culprit_] == Liveness::dead)
       return awaited == culprit_ && !came_late ? fmt::format("is dead, and {}", phase_.omission) : "is dead";
@@ -92,6 +96,7 @@ class Inquest {
     }
     text += phase_.omission;
     if (record.limit.count() == 0) return text + " before the wait was interrupted";
+    if (masks_ && !record.masked) return text + ", and is waiting too: look for calls in different lanes";
     if (record.waited < record.limit) return text + " before another rank gave up";
     return fmt::format("{} within {:g} s", text, seconds(record.limit));
   }
@@ -117,30 +122,40 @@ class Inquest {
 
   [[nodiscard]] std::string activity_of(i32 rank) const {
     const core::Heading heading{sightings_[rank][Milestone::headed]};
-    const std::string call = fmt::format("{} {}", name_of(heading.operation()), heading.sequence());
+    const std::string call =
+        fmt::format("{} {}", name_of(heading.operation()), core::number_of(heading.sequence()));
     if (gave_up(rank))
       return fmt::format("gave up, blaming rank {}", sightings_[rank][Milestone::halted] - 1);
     if (heading.sequence() > finished(rank)) return (waits(rank) ? "waiting in " : "in ") + call;
-    if (waits(rank)) return fmt::format("waiting to start call {}", finished(rank) + 1);
-    if (heading.sequence() < finished(rank)) return "no call since the reset";
+    if (waits(rank)) return fmt::format("waiting to start call {}", core::number_of(finished(rank)) + 1);
+    if (heading.sequence() < finished(rank))
+      return masks_ ? "no call since ranks rejoined" : "no call since the reset";
     return finished(rank) == 0 ? "no call yet" : "finished " + call;
   }
 
   [[nodiscard]] MissingRank entry_of(i32 rank) const {
     MissingRank entry{rank,
                       "finished",
-                      report_.sequence,
-                      finished(rank),
+                      in_era(report_.sequence),
+                      in_era(finished(rank)),
                       activity_of(rank),
                       liveness_[rank],
                       rank != culprit_ && (waits(rank) || gave_up(rank))};
     const core::Stall& stall = report_.stall;
-    if (stall.wait.awaited == Awaited::company || (rank != stall.rank && !lags(rank))) return entry;
+    if (stall.wait.awaited >= Awaited::company || (rank != stall.rank && !lags(rank))) return entry;
     const u64 unit = phase_.of_all == Milestone::headed ? core::Heading::kOperations : 1;
     entry.counter = phase_.counter;
     entry.expected = stall.expected / unit;
     entry.seen = (rank != stall.rank && phase_.of_all ? sightings_[rank][*phase_.of_all] : stall.seen) / unit;
+    if (!phase_.of_all && stall.wait.awaited != Awaited::offer) return entry;
+    entry.expected = in_era(entry.expected);
+    entry.seen = in_era(entry.seen);
     return entry;
+  }
+
+  // 0 for a call of another era.
+  [[nodiscard]] u64 in_era(u64 sequence) const {
+    return core::era_of(sequence) == core::era_of(report_.sequence) ? core::number_of(sequence) : 0;
   }
 
   const core::TimeoutReport& report_;
@@ -148,22 +163,21 @@ class Inquest {
   i32 rank_;
   std::span<const core::Sighting> sightings_;
   std::span<const Liveness> liveness_;
+  bool masks_;  // Each loss then has a record of its own.
   i32 culprit_ = find_culprit();
 };
 
-}  // namespace
-
-Timeout timeout_of(const core::TimeoutReport& report, i32 rank, i32 lane,
-                   std::span<const core::Sighting> sightings, std::span<const Liveness> liveness,
-                   const GroupOptions& options) {
-  const Inquest inquest(report, rank, sightings, liveness);
-  TimeoutRecord record = inquest.record(lane);
-  std::string line = fmt::format(
-      "{} timed out: rank {} {}; FATAL, later calls fail until the group is reset. Waited {:.2f} s of {:g} "
-      "for {} at {}:{}. Missing:",
-      name_of_call(report.errand.operation, report.sequence, rank, lane), record.missing.front().rank,
-      inquest.cause(record), seconds(record.waited), seconds(record.limit), record.phase, record.file,
-      record.line);
+// The marker comes from the record, whose `masked` tells which of its two ways the kernel took.
+Timeout announcement(TimeoutRecord record, const std::string& call, const std::string& cause,
+                     const GroupOptions& options) {
+  const bool masks = options.on_loss == OnLoss::mask;
+  const std::string outlook = record.masked ? "masked-survivable, calls go on without it"
+                                            : fmt::format("FATAL, later calls fail until {}",
+                                                          masks ? "this rank rejoins" : "the group is reset");
+  std::string line =
+      fmt::format("{} timed out: rank {} {}; {}. Waited {:.2f} s of {:g} for {} at {}:{}. Missing:", call,
+                  record.missing.front().rank, cause, outlook, seconds(record.waited), seconds(record.limit),
+                  record.phase, record.file, record.line);
   // A pipe keeps a line whole up to 4 KiB.
   constexpr std::size_t kMostListed = 24;
   const std::size_t listed = std::min(record.missing.size(), kMostListed);
@@ -174,6 +188,38 @@ Timeout timeout_of(const core::TimeoutReport& report, i32 rank, i32 lane,
   } catch (...) {  // NOLINT(bugprone-empty-catch): the timeout matters more
   }
   return {line, std::move(record)};
+}
+
+}  // namespace
+
+Timeout timeout_of(const core::TimeoutReport& report, i32 rank, i32 lane,
+                   std::span<const core::Sighting> sightings, std::span<const Liveness> liveness,
+                   const GroupOptions& options) {
+  const Inquest inquest(report, rank, sightings, liveness, options.on_loss == OnLoss::mask);
+  const TimeoutRecord record = inquest.record(lane);
+  return announcement(record, name_of_call(report.errand.operation, report.sequence, rank, lane),
+                      inquest.cause(record), options);
+}
+
+Timeout timeout_of(const core::Loss& loss, i32 rank, i32 lane, Liveness liveness,
+                   const GroupOptions& options) {
+  const core::TimeoutReport& report = loss.report;
+  // It says nothing of any other rank.
+  const std::vector sightings(report.culprit + 1, loss.sighting);
+  const std::vector states(report.culprit + 1, liveness);
+  const Inquest inquest(report, rank, sightings, states, true);
+  TimeoutRecord record = inquest.record(lane);
+  record.masked = true;
+  std::string cause = "has gone on to rejoin";
+  if (loss.cause == core::Cause::missed) cause = inquest.cause(record);
+  if (loss.cause == core::Cause::followed) {
+    cause =
+        loss.witness == report.culprit ? "has dropped out" : fmt::format("was lost to rank {}", loss.witness);
+    if (liveness == Liveness::dead || liveness == Liveness::stopped)
+      cause = fmt::format("is {}, and {}", ferry::name_of(liveness), cause);
+  }
+  return announcement(record, name_of_call(report.errand.operation, report.sequence, rank, lane), cause,
+                      options);
 }
 
 }  // namespace ferry::runtime

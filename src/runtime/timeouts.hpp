@@ -12,5 +12,7 @@ namespace ferry::runtime {
 Timeout timeout_of(const core::TimeoutReport& report, i32 rank, i32 lane,
                    std::span<const core::Sighting> sightings, std::span<const Liveness> liveness,
                    const GroupOptions& options);
+Timeout timeout_of(const core::Loss& loss, i32 rank, i32 lane, Liveness liveness,
+                   const GroupOptions& options);
 
 }  // namespace ferry::runtime

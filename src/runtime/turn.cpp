@@ -64,6 +64,8 @@ bool Turn::sends_ahead(const core::Format& format, i64 messages, bool in_place) 
 
 core::Offer Turn::offer(core::Input rows, i64 count, i64 row_bytes) const {
   core::Offer offer{.row_stride = rows.row_stride};
+  if (launch_.delivery == Delivery::direct && engine_.masks())
+    throw Objection("asked for direct delivery in a group that masks, which stages");
   if (launch_.delivery == Delivery::staged || mode_ == Mode::split || count == 0) return offer;
   const i64 offset = engine_.pool().offset_of(rows.data, (count - 1) * rows.row_stride + row_bytes);
   const bool aligned =

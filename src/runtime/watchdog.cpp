@@ -17,8 +17,8 @@ Watchdog::Watchdog(i32 rank, Mail mail, std::vector<os::Process> processes, cons
       recorder_(recorder),
       options_(options),
       ticker_(std::chrono::milliseconds(20), [this] {
-        look_for_deaths();
         const std::lock_guard lock(mutex_);
+        look_for_deaths();
         collect();
         hand_over_unthrown();
       }) {}
@@ -59,6 +59,7 @@ void Watchdog::clear() {
   collect();
   refusals_.clear();
   timeout_.reset();
+  last_loss_.reset();
   unthrown_since_.reset();
   for (core::Mailbox& mailbox : mail_.boxes) core::store_release(mailbox.timed_out, u64{0});
 }
@@ -73,6 +74,7 @@ void Watchdog::collect() {
       keep(std::make_exception_ptr(refusal));
       core::store_release(mailbox.taken, next + 1);
     }
+    if (core::load_relaxed(mailbox.lost) != 0) collect_losses(lane);
     if (timeout_ || core::load_acquire(mailbox.timed_out) == 0) continue;
     std::vector<Liveness> liveness(processes_.size());
     std::ranges::transform(processes_, liveness.begin(), &os::Process::liveness);
@@ -81,6 +83,32 @@ void Watchdog::collect() {
     announce(timeout, [&] { dump_failure(timeout); });
     unthrown_since_ = Clock::now();
   }
+}
+
+void Watchdog::collect_losses(i32 lane) {
+  std::atomic_ref(mail_.boxes[lane].lost).exchange(0);
+  for (i32 rank = 0; rank < std::ssize(mail_.losses); ++rank) {
+    core::Loss& loss = mail_.losses[rank];
+    const core::Mark mark{core::load_acquire(loss.mark)};
+    if (mark.word == 0) continue;
+    core::store_relaxed(loss.mark, u64{0});
+    if (loss.cause == core::Cause::asked) continue;
+    const Timeout& masked =
+        last_loss_.emplace(timeout_of(loss, rank_, mark.lane(), processes_[rank].liveness(), options_));
+    announce(masked, [&] { dump_failure(masked); });
+  }
+}
+
+Liveness Watchdog::liveness(i32 rank) {
+  const std::lock_guard lock(mutex_);
+  return processes_[rank].liveness();
+}
+
+void Watchdog::watch(i32 rank, const os::Process& process) {
+  const std::lock_guard lock(mutex_);
+  collect();
+  processes_[rank] = process;
+  core::store_release(mail_.dead[rank], 0U);
 }
 
 // The log comes first, and the handler last, since it may end the process.
@@ -96,7 +124,8 @@ void Watchdog::announce(const Error& failure, const std::function<void()>& betwe
 std::filesystem::path Watchdog::dump(const std::filesystem::path& directory) {
   const std::lock_guard lock(mutex_);
   collect();
-  return recorder_.dump(directory, timeout_ ? &*timeout_ : nullptr);
+  const std::optional<Timeout>& failure = timeout_ ? timeout_ : last_loss_;
+  return recorder_.dump(directory, failure ? &*failure : nullptr);
 }
 
 void Watchdog::dump_failure(const Timeout& timeout) const {

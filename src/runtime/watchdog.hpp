@@ -20,6 +20,7 @@ struct Mail {
   std::span<core::Mailbox> boxes;
   std::span<u32> dead;
   std::span<core::Sighting> sightings;
+  std::span<core::Loss> losses;
 };
 
 class Watchdog {
@@ -36,13 +37,17 @@ class Watchdog {
   void add(std::exception_ptr failure);
   [[nodiscard]] bool halted() const;
   [[nodiscard]] const Recorder& recorder() const { return recorder_; }
-  // With the timeout, if there has been one.
+  [[nodiscard]] Liveness liveness(i32 rank);
+  // The rank is another process from now on.
+  void watch(i32 rank, const os::Process& process);
+  // With the timeout or else the last masked loss, if there has been one.
   std::filesystem::path dump(const std::filesystem::path& directory);
   // With no launch in flight.
   void clear();
 
  private:
   void collect();
+  void collect_losses(i32 lane);
   void keep(std::exception_ptr failure);
   void announce(const Error& failure, const std::function<void()>& between) const;
   void dump_failure(const Timeout& timeout) const;
@@ -61,6 +66,7 @@ class Watchdog {
   std::mutex mutex_;
   std::deque<std::exception_ptr> refusals_;
   std::optional<Timeout> timeout_;
+  std::optional<Timeout> last_loss_;
   std::optional<Clock::time_point> unthrown_since_;
   os::Ticker ticker_;
 };

@@ -129,8 +129,12 @@ class Batch:
     def once_a_pick(self):
         return self.times((self.ids >= 0).sum(1))
 
-    def weighted(self):
-        return self.times((self.weights * (self.ids >= 0)).sum(1))
+    def picks_on(self, rank):
+        return torch.tensor([*(owner == rank for owner in self.owners), False], device=DEVICE)[self.ids]
+
+    def weighted(self, without=None):
+        """`without` is a rank that is masked."""
+        return self.times((self.weights * (self.ids >= 0) * ~self.picks_on(without)).sum(1))
 
     def become(self, other):
         """Takes on another batch's values in place, for a graph's replay."""

@@ -7,6 +7,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import tempfile
+import time
 import traceback
 
 import pytest
@@ -77,6 +78,13 @@ def ranks(count):
 def synchronize():
     if ON_GPU:
         torch.cuda.synchronize()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
 
 
 def take_away(rows):

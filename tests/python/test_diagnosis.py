@@ -15,13 +15,15 @@ import torch.distributed as dist
 import deep_ep
 import ferry
 from batch import Batch
+from ferry import _core
 from ferry._explain import explain
 from ranks import cpu_only, gpu_only, graphed, ranks, run, synchronize
 
 SCANNER = re.compile(
     r"^(Warning: DeepEP timeout for (dispatch|combine) receive, rank (?P<rank>\d+), local_expert_idx \d+, "
-    r"src_rank (?P<source>\d+)|DeepEP timeout check failed|DeepEP timeout for (dispatch|combine) (receivers|senders)"
-    r"|DeepEP error: CPU recv timeout|DeepEP NVLink barrier timeout|Dispatch CPU wait)\b.*\bFATAL\b"
+    r"src_rank (?P<source>\d+)|Warning: DeepEP timeout for barrier, rank \d+, dst_rank \d+"
+    r"|DeepEP timeout check failed|DeepEP timeout for (dispatch|combine) (receivers|senders)"
+    r"|DeepEP error: CPU recv timeout|DeepEP NVLink barrier timeout|Dispatch CPU wait)\b.*\b(FATAL|masked-survivable)\b"
 )
 # Of a barrier that rank 2 of 3 never made. Every release must read them.
 STORED = Path(__file__).parent / "dumps-v1"
@@ -73,6 +75,56 @@ def test_lines_begin_as_deep_eps_do(capfd):
     lines = [line for line in capfd.readouterr().err.splitlines() if "ferry:" in line]
     assert [line.partition(": ferry: ")[0] for line in lines] == list(beginnings.values())
     assert all(SCANNER.match(line) for line in lines)
+
+
+@ranks(3)
+def test_lines_about_rows_begin_as_deep_eps_do(rank):
+    """Rank 2 sends, and takes no rows. So rank 0 waits for credits, and rank 1 for rank 0's rows."""
+    batch = Batch([2000, 0, 0], ids=[4, 8, -1])
+    buffer = deep_ep.Buffer(dist.group.WORLD, 1, 0)
+    core = buffer._transport.core
+    dist.barrier()
+    if rank == 2:
+        launch = _core.Launch(buffer._transport.stream(), None, 1, True)
+        routing = _core.Routing(batch.ids, 12, max_tokens=2000)
+        pending = core.dispatch(_core.Tokens(batch.x), routing, launch, _core.Outputs())
+        synchronize()
+    dist.barrier()
+    if rank != 2:
+        core.set_timeout(2)
+        options = {"topk_idx": batch.ids, "num_tokens_per_expert": batch.ids.new_zeros(12), "num_worst_tokens": 2000}
+        line = str(timeout_of(lambda: buffer.dispatch(batch.x, **options), core.check))
+        assert line.startswith(f"DeepEP timeout for dispatch {'receivers' if rank else 'senders'}: ")
+        assert SCANNER.match(line)
+    dist.barrier()
+    if rank == 2:
+        assert "has given up" in str(timeout_of(lambda: pending.hook.receive(0), core.check))
+
+
+def test_a_buffer_that_shrinks_says_so_in_each_line(capfd):
+    def body(rank):
+        batch = Batch([3, 3, 3, 3])
+        buffer = deep_ep.Buffer(dist.group.WORLD, 0, 4 << 20, low_latency_mode=True, enable_shrink=True)
+        dist.barrier()
+        buffer._transport.core.set_timeout(2 if rank == 0 else 3600)
+        if rank != 1:
+            rows, _, handle, *_ = buffer.low_latency_dispatch(batch.x, batch.ids, 3, 12, use_fp8=False)
+        if rank in (0, 3):
+            buffer.low_latency_combine(rows, batch.ids, batch.weights, handle)
+        if rank == 0:
+            buffer.clean_low_latency_buffer(3, 256, 12)
+        synchronize()
+        buffer._transport.core.check()
+        dist.barrier()
+
+    run(4, body)
+    lines = [line for line in capfd.readouterr().err.splitlines() if "ferry: rank 0" in line]
+    assert [line.partition(": ferry: ")[0] for line in lines] == [
+        "Warning: DeepEP timeout for dispatch receive, rank 0, local_expert_idx 0, src_rank 1",
+        "Warning: DeepEP timeout for combine receive, rank 0, local_expert_idx 0, src_rank 2",
+        "Warning: DeepEP timeout for barrier, rank 0, dst_rank 3",
+    ]
+    assert all(SCANNER.match(line) and "masked-survivable" in line for line in lines)
 
 
 def test_a_timeout_has_fields_a_logged_line_and_a_dump(tmp_path, capfd):

@@ -37,7 +37,7 @@ TEST(Courier, ANeighborThatHasLeftKeepsNoOtherFromMapping) {
   Courier owner(0);
   Courier present(2);
   present.start({{0, owner.contact()}}, [&](i32, Extent, const os::Descriptor&) { ++adopted; });
-  const Courier::Contact gone = Courier(1).contact();
+  const Contact gone = Courier(1).contact();
   owner.start({{1, gone}, {2, present.contact()}}, ignore);
   EXPECT_THAT(owner.share({Area::pool, 0, 1}, memory, os::Clock::now() + 30s),
               Optional(HasSubstr("rank 1 has not mapped it: it has left")));

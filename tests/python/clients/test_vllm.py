@@ -11,7 +11,7 @@ import triton.language
 
 from batch import Batch, same
 from frameworks import load
-from ranks import graphed, ranks
+from ranks import graphed, ranks, wait_until
 
 UNQUANTIZED = mock.MagicMock(is_block_quantized=False, quant_dtype=None, block_shape=None, a1_scale=None, a2_scale=None)
 UNQUANTIZED.act_scale_is_tensor_wide.return_value = False
@@ -32,8 +32,8 @@ class WeightAndSum:
         return fused_expert_output * (topk_weights * here).sum(1, keepdim=True).bfloat16()
 
 
-def vllm(name, state=None):
-    config = SimpleNamespace(parallel_config=SimpleNamespace(enable_fault_tolerance=False))
+def vllm(name, state=None, fault_tolerance=False):
+    config = SimpleNamespace(parallel_config=SimpleNamespace(enable_fault_tolerance=fault_tolerance))
     managers = load(
         "vllm.distributed.device_communicators.all2all",
         FusedMoEPrepareAndFinalizeModular=object,
@@ -96,6 +96,38 @@ def test_low_latency(rank):
     dispatcher = module.DeepEPLLPrepareAndFinalize(manager.get_handle({"max_num_tokens_per_dp_rank": 8, **shape}), 8, 2)
     check_graphed(lambda batch: layer(dispatcher, batch, Delegate()), [8, 3], hidden=2048)
     manager.destroy()
+
+
+@ranks(3)
+def test_fault_tolerance(rank):
+    """The steps of its worker's `retry`: after rank 2 was only late, and again after it has gone for good."""
+    managers, module = vllm("deepep_ll", fault_tolerance=True)
+    manager = managers.DeepEPLLAll2AllManager(dist.group.WORLD)
+    shape = {"token_hidden_size": 2048, "num_ep_ranks": 3, "num_global_experts": 12, "num_local_experts": 4}
+    buffer = manager.get_handle({"max_num_tokens_per_dp_rank": 8, **shape})
+    dispatcher = module.DeepEPLLPrepareAndFinalize(buffer, 8, 3)
+    batch, living = Batch([8, 3, 5], hidden=2048), dist.new_group([0, 1])
+    same(layer(dispatcher, batch, Delegate()), batch.weighted())
+    replay = graphed(lambda: layer(dispatcher, batch, Delegate()))
+    for dead in ([], [2]):
+        dist.barrier()
+        buffer._transport.core.set_timeout(2)
+        if rank != 2:
+            same(replay(), batch.weighted(without=2))
+        elif dead:
+            return
+        else:
+            wait_until(lambda: buffer._transport.core.members()[2].masked)
+            assert replay().isnan().all()
+        assert manager.query_fault()
+        assert manager.query_active_mask().tolist() == [0, 0, 1]
+        buffer._transport.core.set_timeout(60)
+        manager.clean_buffers()
+        dist.barrier(living if dead else None)
+        for lost in dead:
+            manager.update_mask(lost, masked=True)
+        same(replay(), batch.weighted(without=2 if dead else None))
+        assert not manager.query_fault()
 
 
 @ranks(2)

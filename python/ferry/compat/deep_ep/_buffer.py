@@ -62,16 +62,20 @@ class Buffer(LowLatency):
     ) -> None:
         if group is None and comm is None:
             raise InvalidArgument("ferry: a Buffer needs a group or a comm")
-        if enable_shrink:
-            raise InvalidArgument("ferry: enable_shrink is not supported; in vLLM, leave fault tolerance off")
         self.group = comm if group is None else group
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
-        self.low_latency_mode, self.explicitly_destroy, self.enable_shrink = low_latency_mode, explicitly_destroy, False
+        self.low_latency_mode, self.explicitly_destroy = low_latency_mode, explicitly_destroy
+        self.enable_shrink = enable_shrink
 
         lanes = LANES if low_latency_mode else 1
         staging = max(min(num_nvl_bytes + num_rdma_bytes, lanes * STREAMING_BYTES), num_rdma_bytes * low_latency_mode)
         self._transport = Transport(
-            self.group, lanes=lanes, staging_bytes=staging, kept=explicitly_destroy, prefaces=_prefaces.BUFFER
+            self.group,
+            lanes=lanes,
+            staging_bytes=staging,
+            kept=explicitly_destroy,
+            prefaces=_prefaces.BUFFER,
+            masks=bool(enable_shrink),
         )
         self.rank, self.group_size = self._transport.rank, self._transport.ranks
         self._zero_copy_rows = {}

@@ -55,6 +55,7 @@ def _as_nvfp4(got: _core.Dispatched) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 class LowLatency:
+    enable_shrink: bool
     _transport: Transport
     # Two of each shape, kept for good since a graph may use them.
     _zero_copy_rows: dict[tuple[int, int, int], list[torch.Tensor | None]]
@@ -67,8 +68,34 @@ class LowLatency:
         return staging_for(num_max_dispatch_tokens_per_rank, 8, hidden, num_ranks)
 
     def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int) -> None:
-        """No call leaves anything that another would trip over, so this only raises what has failed."""
-        self._transport.core.check()
+        """No call leaves anything that another would trip over, so this only raises what has failed.
+
+        With `enable_shrink` it is a barrier, in which a lost rank is masked as in any call.
+        """
+        transport = self._transport
+        if not self.enable_shrink:
+            return transport.core.check()
+        with transport.call((), False) as call:
+            return transport.core.barrier(call.launch())
+
+    def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
+        """Masking takes effect in the current stream. To unmask a rank, every live rank makes this call."""
+        transport = self._shrinking()
+        ranks = transport.checked_ranks([rank_to_mask])
+        if mask:
+            transport.core.mask(ranks[0], transport.stream())
+        else:
+            transport.core.rejoin(ranks, False)
+
+    def low_latency_query_mask_buffer(self, mask_status: torch.Tensor) -> None:
+        """Sets [R] int32 `mask_status` to 1 for each masked rank, in the current stream."""
+        transport = self._shrinking()
+        transport.core.list_masked(mask_status, transport.stream())
+
+    def low_latency_clean_mask_buffer(self) -> None:
+        """Unmasks all ranks, and brings those that make this call back into step. It waits for no peer."""
+        transport = self._shrinking()
+        transport.core.rejoin(list(range(transport.ranks)), False)
 
     def low_latency_dispatch(
         self,
@@ -174,6 +201,11 @@ class LowLatency:
         if rows is None:
             rows = pair[0] = torch.empty(handle._shape(), dtype=torch.bfloat16, device=self._transport.device)
         return rows
+
+    def _shrinking(self) -> Transport:
+        if not self.enable_shrink:
+            raise InvalidArgument("ferry: the mask calls need a Buffer that was built with enable_shrink=True")
+        return self._transport
 
     def _zero_copy_pair(self, handle: LowLatencyHandle) -> list[torch.Tensor | None]:
         return self._zero_copy_rows.setdefault(handle._shape(), [None, None])

@@ -8,6 +8,7 @@ ELASTIC = {"host": "Dispatch CPU wait: ", "": "DeepEP NVLink barrier timeout: "}
 BUFFER = {
     "host": "DeepEP error: CPU recv timeout: ",
     "": "DeepEP timeout check failed: ",
+    "barrier": "Warning: DeepEP timeout for barrier, rank {rank}, dst_rank {culprit}: ",
     **{
         f"slabs {call}": f"Warning: DeepEP timeout for {call} receive, rank {{rank}}, local_expert_idx 0, "
         "src_rank {culprit}: "

@@ -38,6 +38,7 @@ _NAMES = {
     "sms": "num_sms",
     "global_scale": "x_global_scale",
     "expert_load": "cumulative_local_expert_recv_stats",
+    "flags": "mask_status",
     "waits": "wait_recv_cost_stats",
     "the route's origins": "handle.recv_src_metadata",
 }
@@ -156,6 +157,7 @@ class Transport(Engine):
         kept: bool,
         prefaces: dict[str, str],
         timeout: float | None = None,
+        masks: bool = False,
     ) -> None:
         """`kept`: it lasts until `close` even if it is dropped, for the graphs that were captured on it."""
         super().__init__(
@@ -165,7 +167,8 @@ class Transport(Engine):
             timeout=timeout,
             names=_NAMES,
             prefaces=prefaces,
-            may_end_process=True,
+            on_loss="mask" if masks else "fail",
+            may_end_process=not masks,  # a masked rank waits to be let back in
         )
         if kept:
             _kept.add(self)

@@ -1,0 +1,21 @@
+// What each rank of a group that masks leaves in the store, for a replacement to find.
+#pragma once
+
+#include "runtime/door.hpp"
+#include "runtime/roster.hpp"
+
+namespace ferry::runtime {
+
+struct Registration {
+  Roster::Card card;
+  Contact door;
+  Link link;
+  i64 streaming_bytes;  // of one ring
+};
+
+void register_rank(const Membership& membership, const Registration& registration);
+
+// Every rank's. Throws unless the store has them all.
+std::vector<Registration> registrations(const Membership& membership);
+
+}  // namespace ferry::runtime

@@ -1,0 +1,89 @@
+#include "runtime/roll.hpp"
+
+#include "runtime/arguments.hpp"
+#include "runtime/routes.hpp"
+
+namespace ferry::runtime {
+namespace {
+
+[[noreturn]] void fail(const Engine& engine, std::string_view action, std::string_view what) {
+  throw InvalidArgument(fmt::format("ferry: rank {0}: {1}: rank {0} {2}", engine.rank(), action, what),
+                        engine.rank());
+}
+
+// It takes no turn, so its errors are this rank's alone.
+template <class Fill>
+void launch(Engine& engine, std::string_view action, Stream stream, Fill fill) {
+  check_masks(engine, action);
+  core::RollCall call{.lane = engine.lane(0)};
+  try {
+    fill(call);
+  } catch (const Objection& objection) {
+    fail(engine, action, objection.what());
+  }
+  engine.backend().launch_local(&call, stream);
+}
+
+}  // namespace
+
+// The eras first: a rank writes its mask before it enters one.
+Roll::Roll(const Engine& engine) : ranks_(engine.ranks()), finished_(ranks_), marks_(ranks_ * ranks_) {
+  const core::Lane lane = engine.lane(0);
+  engine.backend().peek(finished_, &lane.layout.milestone(lane.window, core::Milestone::finished, 0));
+  engine.backend().peek(marks_, &lane.layout.mask(lane.window, 0, 0));
+}
+
+void check_masks(const Engine& engine, std::string_view action, std::span<const int> ranks) {
+  if (!engine.masks()) fail(engine, action, "has a group that does not mask; see on_loss");
+  for (const int rank : ranks) {
+    if (rank < 0 || rank >= engine.ranks())
+      fail(engine, action, fmt::format("passed rank {}; expected 0 to {}", rank, engine.ranks() - 1));
+  }
+}
+
+// Survivors see the same masks of each other, so the earliest mark among those is the same for all.
+std::vector<Member> members(Engine& engine) {
+  check_masks(engine, "members");
+  const u64 era = engine.eras().settled;
+  const Roll roll(engine);
+  const auto is_in = [&](i32 rank) {
+    return rank == engine.rank() || !roll.mark(engine.rank(), rank).in(era);
+  };
+  std::vector<Member> all(engine.ranks());
+  for (i32 rank = 0; rank < engine.ranks(); ++rank) {
+    core::Mark first{UINT64_MAX};
+    for (i32 witness = 0; witness < engine.ranks(); ++witness) {
+      const core::Mark mark = roll.mark(witness, rank);
+      if (is_in(witness) && mark.in(era)) first.word = std::min(first.word, mark.word);
+    }
+    if (first.word != UINT64_MAX) all[rank] = {true, first.lane(), core::number_of(first.sequence())};
+    all[rank].rejoining = rank != engine.rank() && (roll.era_of(rank) > era || engine.has_replacement(rank));
+  }
+  return all;
+}
+
+void mask(Engine& engine, i32 rank, Stream stream) {
+  check_masks(engine, "mask", std::array{rank});
+  launch(engine, "mask", stream, [&](core::RollCall& call) { call.rank_to_mask = rank; });
+}
+
+void list_masked(Engine& engine, const View& flags, Stream stream) {
+  launch(engine, "list_masked", stream, [&](core::RollCall& call) {
+    call.masked = output(engine.backend(), flags, {"flags", {Type::int32}, engine.ranks(), 1});
+  });
+}
+
+void flag_lost_tokens(Engine& engine, const Route& route, const View& flags, Stream stream) {
+  launch(engine, "flag_lost_tokens", stream, [&](core::RollCall& call) {
+    check_route(engine, route);
+    core::Call along;
+    follow(along, route);
+    call.tokens = along.header.tokens;
+    call.picks = route.picks;
+    call.plan = along.plan;
+    call.ledger = along.ledger;
+    call.lost = output(engine.backend(), flags, {"flags", {Type::byte}, route.tokens, 1});
+  });
+}
+
+}  // namespace ferry::runtime
