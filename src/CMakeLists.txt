@@ -44,6 +44,7 @@ if(FERRY_HAS_CUDA)
     cuda/driver.cpp
     cuda/geometry.cpp
     cuda/launches.cpp
+    cuda/lean.cu
     cuda/permute.cu
     cuda/regions.cpp
     cuda/roll.cu

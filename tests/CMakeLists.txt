@@ -15,6 +15,7 @@ add_executable(ferry-tests
   permute_test.cpp
   quantizers_test.cpp
   refusals_test.cpp
+  rejoin_test.cpp
   shapes_test.cpp
   traffic_test.cpp)
 target_link_libraries(ferry-tests PRIVATE ferry_harness ferry::ferry GTest::gmock GTest::gtest_main)

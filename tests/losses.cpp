@@ -33,6 +33,12 @@ void Cast::replace(Rank& spare, int rank) const {
   spare.membership = replacement(directory_store(store_), rank);
 }
 
+Group masking_group(Rank& r) {
+  r.options.on_loss = OnLoss::mask;
+  r.options.staging_bytes = kSmallestStaging;
+  return r.group();
+}
+
 std::vector<int> masked_ranks(const Group& group) {
   std::vector<int> ranks;
   for (int rank = 0; const Member& member : group.members()) {

@@ -49,6 +49,8 @@ class Cast {
   std::filesystem::path store_;
 };
 
+// With the smallest staging.
+Group masking_group(Rank& r);
 std::vector<int> masked_ranks(const Group& group);
 
 // The flags must be set for just the tokens that pick one of `lost`.

@@ -36,9 +36,11 @@ struct Addresses {
 
 // What a rank of a group that masks knows of another.
 struct Standing {
-  u64 masked;    // a `Mark`
-  u64 pulse;     // as last seen
-  u64 heard_ns;  // when that changed. In a rank's own entry: when it last masked any.
+  u64 masked;       // a `Mark`
+  u64 pulse;        // as last seen
+  u64 heard_ns;     // when that changed. In a rank's own entry: when it last masked any.
+  u64 moved_on_ns;  // when it was first seen in a later era
+  u64 on_trial;     // In a rank's own entry: it was masked, and has entered this era without an invitation.
 };
 
 // Stand in for a lost rank's counts, and for a piece of its rows.
@@ -67,7 +69,13 @@ struct Lane {
   Loss* losses = nullptr;
   byte* zeros = nullptr;
 
-  [[nodiscard]] FERRY_HD bool masks() const { return standings != nullptr; }
+  [[nodiscard]] FERRY_HD bool masks() const {
+#if defined(FERRY_NEVER_MASKS) && defined(__CUDA_ARCH__)
+    return false;  // Device code is not linked across files, so this is no second definition.
+#else
+    return standings != nullptr;
+#endif
+  }
 };
 
 FERRY_HD bool is_masked(const Lane& lane, i32 rank) {

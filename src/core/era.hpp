@@ -15,7 +15,7 @@ FERRY_HD u64 era_of(u64 sequence) { return sequence / kCallsAnEra; }
 // As a caller counts them: from 1 in each era.
 FERRY_HD u64 number_of(u64 sequence) { return sequence % kCallsAnEra; }
 
-// The call in which a rank was masked. 0: none.
+// The call in which a rank was masked: number 0 if a rejoin has carried that over. The word 0 means none.
 struct Mark {
   u64 word;
 

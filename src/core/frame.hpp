@@ -40,7 +40,7 @@ struct Peer {
   byte* window;
   byte* pool;
   byte* rows;        // direct: the peer's output in a dispatch, its input in a combine
-  const i32* picks;  // dispatch: its picks, by seat
+  const i32* picks;  // dispatch, in a group that masks: its picks, by seat
   i64 row_stride;
   i32 slab_rows;
   Ledger::Entry ledger;
@@ -97,7 +97,7 @@ struct Site {
 };
 
 struct Frame : Tables, Site {
-  [[nodiscard]] FERRY_HD bool present(i32 rank) const { return !peers[rank].absent; }
+  [[nodiscard]] FERRY_HD bool present(i32 rank) const { return !lane.masks() || !peers[rank].absent; }
   [[nodiscard]] FERRY_HD const Header& header(i32 rank) const {
     return lane.layout.header(lane.window, rank);
   }

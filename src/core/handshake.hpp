@@ -168,7 +168,7 @@ FERRY_HD bool await_headers(Crew& crew, const Frame& frame, Output waits) {
     const auto read = [&] { return load_acquire(frame.milestone(Milestone::headed, rank)); };
     ok = ok &&
          await<Idler>(frame, FERRY_WAIT_FOR(header), rank, Heading::of(frame.sequence).word, read, &waited);
-    frame.peers[rank].absent = ok && is_absent(frame, rank);
+    if (frame.lane.masks()) frame.peers[rank].absent = ok && is_absent(frame, rank);
     if (crew.block() != 0 || waited == 0 || rank == frame.lane.rank) continue;
     add_relaxed(frame.lane.traffic[rank].waited_ns, waited);
     if (waits) add_relaxed(waits.at<u64>(rank), waited);

@@ -48,9 +48,10 @@ class Inquiry {
   [[nodiscard]] FERRY_HD bool goes_on() const {
     if (load_relaxed<Scope::rank>(*lane_.halted) != 0) return false;
     for (const i32 rank : below(lane_.ranks))
-      store_relaxed(lane_.layout.pulse(lane_.peers[rank].window, lane_.rank), stretch_.now);
+      store_relaxed(lane_.layout.word(lane_.peers[rank].window, Word::pulse, lane_.rank), stretch_.now);
     if (stretch_.waited() >= kSuspiciousNs) store_relaxed(lane_.mailbox->waiting, 1U);
     if (is_left_out() || is_called_off()) return false;
+    if (is_unmet()) return bides_its_time();
     if (stall_.rank != lane_.rank && limit_ > 0) judge(stall_.rank);
 
     // Ranks that all wait for each other, as they do in different lanes, have no one to mask.
@@ -127,16 +128,40 @@ class Inquiry {
     // In this order: a rank that finishes and then exits has done no harm.
     const bool dead = load_acquire(lane_.dead[awaited]) != 0;
     const u64 finished = load_acquire(site_.milestone(Milestone::finished, awaited));
-    const bool moved_on = era_of(finished) > era_;
+    const bool moved_on = era_of(finished) > era_ && has_polled_since_it_moved_on(awaited);
     const bool silent = std::min(stretch_.waited(), silence_of(awaited)) >= limit_;
     if (moved_on || silent || (dead && finished < site_.sequence))
       mask(site_, report_of(awaited), moved_on ? Cause::rejoining : Cause::missed, lane_.rank, stretch_.now);
   }
 
+  // It may have done its part just before.
+  [[nodiscard]] FERRY_HD bool has_polled_since_it_moved_on(i32 rank) const {
+    u64& first_seen = lane_.standings[rank].moved_on_ns;
+    if (load_acquire(first_seen) == 0) store_release(first_seen, stretch_.now);
+    return since(load_acquire(first_seen)) > 0;
+  }
+
+  // A rank that has let itself back in must not mask the group that it was to join.
+  [[nodiscard]] FERRY_HD bool is_unmet() const {
+    if (load_relaxed(lane_.standings[lane_.rank].on_trial) == 0) return false;
+    for (const i32 rank : below(lane_.ranks)) {
+      if (rank != lane_.rank && era_of(load_relaxed(site_.milestone(Milestone::finished, rank))) == era_)
+        return false;
+    }
+    return true;
+  }
+
+  // It has published nothing in this era and does not mask itself, so it can enter the same one again.
+  [[nodiscard]] FERRY_HD bool bides_its_time() const {
+    if (stretch_.waited() < limit_) return true;
+    halt(site_, report_of(stall_.rank));
+    return false;
+  }
+
   // A rank that is only stuck behind another has a pulse, in whichever lane it waits.
   [[nodiscard]] FERRY_HD u64 silence_of(i32 rank) const {
     Standing& standing = lane_.standings[rank];
-    const u64 pulse = load_relaxed(lane_.layout.pulse(lane_.peers[lane_.rank].window, rank));
+    const u64 pulse = load_relaxed(lane_.layout.word(lane_.peers[lane_.rank].window, Word::pulse, rank));
     if (pulse != load_acquire(standing.pulse)) {
       store_relaxed(standing.heard_ns, stretch_.now);
       store_release(standing.pulse, pulse);
@@ -156,7 +181,7 @@ class Inquiry {
 // decides for all, since they must lay the rows out alike.
 FERRY_HD bool is_absent(const Site& site, i32 rank) {
   const Lane& lane = site.lane;
-  if (!lane.masks() || rank == lane.rank) return false;
+  if (rank == lane.rank) return false;
   return raise_once(lane.attendance[rank], 2 * site.sequence, is_masked(lane, rank) ? u64{1} : u64{0}) != 0;
 }
 

@@ -9,7 +9,8 @@ namespace ferry::core {
 FERRY_HD i32 picks_below(const Frame& frame, i32 seat, i32 end) {
   i32 picks = 0;
   FERRY_UNROLL(4)
-  for (i32 rank = 0; rank < end; ++rank) picks += frame.peers[rank].picks[seat];
+  for (i32 rank = 0; rank < end; ++rank)
+    picks += frame.lane.masks() ? frame.peers[rank].picks[seat] : frame.counts(rank).picks_of(seat);
   return picks;
 }
 
@@ -47,8 +48,10 @@ FERRY_HD void add_up_counts(Crew& crew, const DispatchCall& call, const Frame& f
   const i32 me = frame.lane.rank;
   const i32 ranks = frame.lane.ranks;
   const i32 first = call.reader.seating.first_seat(me);
-  for (const i32 rank : by_thread(crew, ranks)) frame.peers[rank].picks = picks_of(call, frame, rank);
-  crew.sync();
+  if (frame.lane.masks()) {
+    for (const i32 rank : by_thread(crew, ranks)) frame.peers[rank].picks = picks_of(call, frame, rank);
+    crew.sync();
+  }
   for (const i32 seat : by_thread(crew, shape.experts + 1)) {
     const bool local = seat >= first && seat < first + call.local_experts;
     const bool known = local || (seat < shape.experts && (call.fresh() || !frame.lane.masks()));

@@ -40,12 +40,19 @@ class Patience {
   u64 checked_ = 0;
 };
 
-// Whether a wait is to go on. This alone decides between a fatal loss and a masked one.
-FERRY_COLD bool goes_on(Site site, Stall stall, Stretch stretch) {
-  if (site.lane.masks()) return Inquiry(site, stall, stretch).goes_on();
+FERRY_COLD bool goes_on_or_masks(Site site, Stall stall, Stretch stretch) {
+  return Inquiry(site, stall, stretch).goes_on();
+}
+
+FERRY_COLD bool goes_on_or_halts(Site site, Stall stall, Stretch stretch) {
   if (has_hope(site, stretch)) return true;
   give_up(site, stall, stretch.now - stretch.since);
   return false;
+}
+
+// Whether a wait is to go on. This alone decides between a masked loss and a fatal one.
+FERRY_HD bool goes_on(const Site& site, const Stall& stall, const Stretch& stretch) {
+  return site.lane.masks() ? goes_on_or_masks(site, stall, stretch) : goes_on_or_halts(site, stall, stretch);
 }
 
 // One thread polls a flag of `rank` until `read()` has reached `expected`, or that rank is masked.

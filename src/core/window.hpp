@@ -21,6 +21,14 @@ enum class Milestone : u8 {
   count
 };
 
+// What a rank of a group that masks tells another, for all lanes.
+enum class Word : u8 {
+  pulse,       // changes while it waits in a call
+  wish,        // 1 while it waits to be let back in
+  invitation,  // the last era into which it has asked that rank
+  count
+};
+
 // The call whose header a rank has published, and its operation, which a peer may then read at any time.
 struct Heading {
   static constexpr u64 kOperations = 8;
@@ -59,7 +67,7 @@ class WindowLayout {
     headers_ = section(sizeof(Header));
     offers_ = section(sizeof(Offer));
     reasons_ = section(sizeof(Reason));
-    roll_ = section(masks ? (ranks + 1) * i64{sizeof(u64)} : 0);
+    roll_ = section(masks ? (ranks + static_cast<i64>(Word::count)) * i64{sizeof(u64)} : 0);
     counts_ = section(count_bytes_);
     filled_ = section(max_slots() * i64{sizeof(u64)});
     freed_ = section(max_slots() * i64{sizeof(u64)});
@@ -94,11 +102,13 @@ class WindowLayout {
   [[nodiscard]] FERRY_HD Counts counts(byte* window, i32 rank) const {
     return {at<i32>(window, counts_ + rank * count_bytes_), ranks_};
   }
-  // These two serve all lanes, and are used in the first lane's part. A word that `rank` changes while it
-  // waits; and the `Mark` with which `witness` has masked `rank`.
-  [[nodiscard]] FERRY_HD u64& pulse(byte* window, i32 rank) const { return at<u64>(window, roll_)[rank]; }
+  // These two serve all lanes, and are used in the first lane's part.
+  [[nodiscard]] FERRY_HD u64& word(byte* window, Word which, i32 rank) const {
+    return at<u64>(window, roll_)[static_cast<i32>(which) * ranks_ + rank];
+  }
+  // The `Mark` with which `witness` has masked `rank`.
   [[nodiscard]] FERRY_HD u64& mask(byte* window, i32 witness, i32 rank) const {
-    return at<u64>(window, roll_)[(witness + 1) * ranks_ + rank];
+    return (&word(window, Word::count, 0))[witness * ranks_ + rank];
   }
   // In the receiver's window: `sender` has filled the slot.
   [[nodiscard]] FERRY_HD u64* filled(byte* window, i32 sender, u32 slot) const {

@@ -12,6 +12,10 @@ struct Kernel {
 
 Kernel dispatch_kernel(bool bulk);
 Kernel combine_kernel(bool bulk);
+// With bulk copies, and without masking. Code that a small call jumps over still costs it time: a seventh of
+// a decode dispatch, in this case.
+Kernel lean_dispatch_kernel();
+Kernel lean_combine_kernel();
 Kernel bare_kernel();
 Kernel count_kernel();
 Kernel roll_kernel();

@@ -20,11 +20,12 @@ bool aligned(i64 bytes, const Arrays&... arrays) {
 // Rings, outputs and rows on offer are aligned if the size of a row is.
 Kernel kernel_for(const core::DispatchCall& call, bool bulk) {
   const core::Shape& shape = call.header.shape;
-  return dispatch_kernel(bulk && aligned(shape.row_bytes | shape.source_bytes(), call.rows));
+  bulk = bulk && aligned(shape.row_bytes | shape.source_bytes(), call.rows);
+  return bulk && !call.lane.masks() ? lean_dispatch_kernel() : dispatch_kernel(bulk);
 }
 Kernel kernel_for(const core::CombineCall& call, bool bulk) {
-  return combine_kernel(
-      bulk && aligned(call.header.shape.row_bytes, call.rows, call.out, call.biases[0], call.biases[1]));
+  bulk = bulk && aligned(call.header.shape.row_bytes, call.rows, call.out, call.biases[0], call.biases[1]);
+  return bulk && !call.lane.masks() ? lean_combine_kernel() : combine_kernel(bulk);
 }
 Kernel kernel_for(const core::BareCall& /*call*/, bool /*bulk*/) { return bare_kernel(); }
 Kernel kernel_for(const core::ScatterCall& call) {
@@ -100,9 +101,10 @@ Launcher::Launcher(const cudaDeviceProp& properties, bool force_vector_copies)
   constexpr i32 kStaticSharedBytes = 1024;  // room for the block scan's
   shared_bytes_ = static_cast<i32>(properties.sharedMemPerBlockOptin) - kStaticSharedBytes;
   for (const bool fast : {true, false}) {
-    for (const Kernel kernel : {dispatch_kernel(fast), combine_kernel(fast), bare_kernel(), count_kernel(),
-                                roll_kernel(), tally_kernel(), place_kernel(), scatter_at_once_kernel(),
-                                scatter_kernel(fast), slab_kernel(fast), gather_kernel(fast)}) {
+    for (const Kernel kernel :
+         {dispatch_kernel(fast), combine_kernel(fast), lean_dispatch_kernel(), lean_combine_kernel(),
+          bare_kernel(), count_kernel(), roll_kernel(), tally_kernel(), place_kernel(),
+          scatter_at_once_kernel(), scatter_kernel(fast), slab_kernel(fast), gather_kernel(fast)}) {
       check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes_),
             "load Ferry's kernels");
     }

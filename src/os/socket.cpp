@@ -151,6 +151,10 @@ Descriptor bind_datagrams(const Address& address) {
   return socket;
 }
 
+bool is_bound(const Address& address) {
+  return ::connect(open_socket(address, SOCK_DGRAM).get(), address.get(), address.size) == 0;
+}
+
 Transfer try_send_datagram(const Descriptor& socket, const Address& to, std::span<const std::byte> data,
                            const Descriptor& attached) {
   Envelope envelope{{const_cast<std::byte*>(data.data()), data.size()}};

@@ -46,6 +46,7 @@ Transfer receive_all(const Descriptor& socket, std::span<std::byte> data, Deadli
 // Local datagrams, each of which may carry a descriptor.
 
 Descriptor bind_datagrams(const Address& address);
+bool is_bound(const Address& address);
 // `late`: the receiver's queue is full just now.
 Transfer try_send_datagram(const Descriptor& socket, const Address& to, std::span<const std::byte> data,
                            const Descriptor& attached);

@@ -8,10 +8,6 @@ Door::Door(i32 rank, const os::Descriptor& window)
       socket_(os::bind_datagrams(contact_.address())),
       ticker_(std::chrono::milliseconds(20), [this] { serve(); }) {}
 
-bool Door::is_open(Contact door) const {
-  return os::try_send_datagram(socket_, door.address(), {}, {}) != os::Transfer::closed;
-}
-
 void Door::knock(i32 rank, Contact door) {
   const std::lock_guard lock(mutex_);
   outbox_.try_emplace(rank,
@@ -21,13 +17,15 @@ void Door::knock(i32 rank, Contact door) {
 bool Door::has_knocked(i32 rank) const {
   const std::lock_guard lock(mutex_);
   const auto arrival = arrivals_.find(rank);
-  return arrival != arrivals_.end() && arrival->second.knocked;
+  return arrival != arrivals_.end() && arrival->second.knocked &&
+         os::is_bound(arrival->second.door.address());
 }
 
 std::optional<Door::Arrival> Door::take(i32 rank) {
   const std::lock_guard lock(mutex_);
   auto node = arrivals_.extract(rank);
-  return node ? std::optional(std::move(node.mapped())) : std::nullopt;
+  if (!node || !os::is_bound(node.mapped().door.address())) return std::nullopt;
+  return std::move(node.mapped());
 }
 
 void Door::serve() {
@@ -35,7 +33,7 @@ void Door::serve() {
   Greeting greeting{};
   while (auto window = os::try_receive_datagram(socket_, std::as_writable_bytes(std::span(&greeting, 1)))) {
     if (greeting.secret != contact_.secret || !*window) continue;
-    arrivals_[greeting.from] = {greeting.process, std::move(*window), greeting.knocks != 0};
+    arrivals_[greeting.from] = {greeting.process, greeting.door, std::move(*window), greeting.knocks != 0};
     if (greeting.knocks != 0) outbox_[greeting.from] = {greeting.door, false};
   }
   // A rank that is stopped has a full socket, and gets its greeting later.

@@ -17,6 +17,7 @@ class Door {
  public:
   struct Arrival {
     os::Identity process;
+    Contact door;
     os::Descriptor window;
     bool knocked;  // False: it has answered this rank's knock.
   };
@@ -25,10 +26,9 @@ class Door {
   Door(i32 rank, const os::Descriptor& window);
 
   [[nodiscard]] Contact contact() const { return contact_; }
-  // Whether a rank still has this door.
-  [[nodiscard]] bool is_open(Contact door) const;
 
   void knock(i32 rank, Contact door);
+  // And is still there.
   [[nodiscard]] bool has_knocked(i32 rank) const;
   std::optional<Arrival> take(i32 rank);
 

@@ -68,7 +68,7 @@ void Engine::connect_as_replacement(Roster::Card card) {
 
   // It would write over this rank's part of every window. A child of it may keep its door open.
   if (const Liveness liveness = roster_->process_of(lost.card.process).liveness();
-      door_->is_open(lost.door) && liveness != Liveness::dead) {
+      os::is_bound(lost.door.address()) && liveness != Liveness::dead) {
     throw InvalidArgument(
         fmt::format("ferry: rank {}: process {} still has this rank; end it before it is replaced", rank(),
                     lost.card.process.pid),

@@ -3,6 +3,9 @@
 // With its device idle, a rank writes its new mask to every window, and then the era's first sequence number
 // as its `finished`. That is the last that it has to do with the old era, and the first call of the new one
 // waits for it as for any call before.
+//
+// Ranks that are in count the eras. An *outsider*, which has been masked or is a replacement, may have missed
+// any number, and waits for an invitation that names one.
 #include <algorithm>
 #include <thread>
 
@@ -11,30 +14,77 @@
 namespace ferry::runtime {
 namespace {
 
+using core::Mark;
+using core::Word;
+
 class Rejoiner {
  public:
   Rejoiner(Engine& engine, std::span<const int> invited)
-      : engine_(engine),
-        eras_(engine.eras()),
-        me_(engine.rank()),
-        invited_(engine.ranks()),
-        out_(engine.ranks()) {
+      : engine_(engine), me_(engine.rank()), invited_(engine.ranks()), out_(engine.ranks()) {
     for (const int rank : invited) invited_[rank] = true;
-    const Roll roll(engine);
-    outsider_ = eras_.newcomer || last_exclusion(roll).since(eras_.settled);
-    // The mask of a rank that was left out is worth nothing.
-    for (i32 rank = 0; rank < engine.ranks() && !outsider_ && !invited_[me_]; ++rank)
-      out_[rank] = !invited_[rank] && roll.mark(me_, rank).in(eras_.settled);
   }
 
+  void wait() {
+    os::Deadline deadline = os::Clock::now() + engine_.timeout();
+    for (;; std::this_thread::sleep_for(std::chrono::milliseconds(2))) {
+      const u64 before = era_;
+      const std::vector<i32> awaited = step();
+      if (awaited.empty()) return;
+      // The ranks that have invited it get to give up on a third first.
+      if (outsider_ && era_ != before) deadline = os::Clock::now() + 2 * engine_.timeout();
+      const bool interrupted = engine_.interrupted();
+      if (!interrupted && os::Clock::now() < deadline) continue;
+      if (outsider_) give_up(awaited.front());
+      if (!interrupted) go_on_without(awaited);
+      return;
+    }
+  }
+
+  // Every rank counts for itself. An outsider skips the eras that went on without it, and tries one again in
+  // which no rank came to meet it.
+  void hurry() {
+    const Roll roll(engine_);
+    const bool unmet = engine_.watchdog().halted() && !roll.mark(me_, me_).in(settled_);
+    u64 last = unmet ? settled_ - 1 : settled_;
+    for (i32 witness = 0; witness < engine_.ranks(); ++witness) {
+      const Mark mark = accusation(roll, witness);
+      outsider_ |= unmet || mark.since(settled_);
+      // One that was only carried over may be of a rejoin that this rank is about to make too.
+      if (core::number_of(mark.sequence()) != 0) last = std::max(last, core::era_of(mark.sequence()));
+    }
+    admit_replacements();
+    enter(roll, last + 1);
+    publish();
+    on_trial_ = outsider_;
+  }
+
+  void settle() {
+    for (i32 rank = 0; rank < engine_.ranks(); ++rank) {
+      core::Standing& standing = engine_.lane(0).standings[rank];
+      engine_.backend().poke(standing.masked, out_[rank] ? mark().word : 0);
+      engine_.backend().poke(standing.moved_on_ns, 0);
+      engine_.backend().poke(standing.on_trial, rank == me_ && on_trial_ ? 1 : 0);
+    }
+    tell_all(Word::wish, 0);
+    engine_.start_era(era_);
+  }
+
+ private:
   // Returns the ranks that have yet to come.
   std::vector<i32> step() {
     // In this order: a rank writes its era here only after its window has come.
     const Roll roll(engine_);
-    bool news = admit_replacements();
-    news |= choose_era(roll);
-    if (era_ == 0) return {me_ == 0 ? 1 : 0};
+    bool news = !outsider_ && is_outsider(roll);
+    outsider_ |= news;
+    news |= admit_replacements();
+    if (news && outsider_) tell_all(Word::wish, 1);
 
+    const u64 era = outsider_ ? invitation(roll) : settled_ + 1;
+    if (era == 0) return {me_ == 0 ? 1 : 0};
+    if (era != era_) {
+      enter(roll, era);
+      news = true;
+    }
     std::vector<i32> awaited;
     for (i32 rank = 0; rank < engine_.ranks(); ++rank) {
       if (rank == me_ || out_[rank]) continue;
@@ -48,39 +98,34 @@ class Rejoiner {
     return awaited;
   }
 
-  void wait() {
-    const os::Deadline deadline = os::Clock::now() + engine_.timeout();
-    for (std::vector<i32> awaited = step(); !awaited.empty(); awaited = step()) {
-      const bool interrupted = engine_.interrupted();
-      if (outsider_ && (interrupted || os::Clock::now() > deadline)) throw_unwelcome(awaited.front());
-      if (interrupted) return;
-      if (os::Clock::now() > deadline) return go_on_without(awaited);
-      std::this_thread::sleep_for(std::chrono::milliseconds(2));
-    }
+  [[nodiscard]] Mark mark() const { return Mark::of(era_ * core::kCallsAnEra, 0); }
+  [[nodiscard]] bool is_dead(i32 rank) const { return engine_.watchdog().liveness(rank) == Liveness::dead; }
+
+  // With which `witness` has masked this rank, unless it is masked here itself.
+  [[nodiscard]] Mark accusation(const Roll& roll, i32 witness) const {
+    const bool sound = witness != me_ && (outsider_ || !roll.mark(me_, witness).in(settled_));
+    return sound ? roll.mark(witness, me_) : Mark{0};
   }
 
-  void settle() {
-    const core::Lane lane = engine_.lane(0);
-    for (i32 rank = 0; rank < engine_.ranks(); ++rank)
-      engine_.backend().poke(lane.standings[rank].masked, out_[rank] ? mark().word : 0);
-    engine_.start_era(era_);
-  }
-
- private:
-  [[nodiscard]] core::Mark mark() const { return core::Mark::of(era_ * core::kCallsAnEra + 1, 0); }
-
-  [[nodiscard]] core::Mark last_exclusion(const Roll& roll) const {
-    core::Mark last{0};
+  [[nodiscard]] bool is_excluded(const Roll& roll, u64 since) const {
     for (i32 witness = 0; witness < engine_.ranks(); ++witness) {
-      const core::Mark mark = roll.mark(witness, me_);
-      const bool late_word =
-          witness != me_ && mark.in(eras_.settled) && roll.mark(me_, witness).in(eras_.settled);
-      if (!late_word) last.word = std::max(last.word, mark.word);
+      if (accusation(roll, witness).since(since)) return true;
     }
-    return last;
+    return false;
   }
 
-  // A new window has heard nothing of this rank yet.
+  [[nodiscard]] bool is_outsider(const Roll& roll) const {
+    return (engine_.eras().newcomer && engine_.ranks() > 1) || is_excluded(roll, settled_);
+  }
+
+  // The era that this rank has been asked into, and not been left out of after all. Or 0.
+  [[nodiscard]] u64 invitation(const Roll& roll) const {
+    u64 era = 0;
+    for (i32 rank = 0; rank < engine_.ranks(); ++rank) era = std::max(era, roll.word(Word::invitation, rank));
+    return era > settled_ && !is_excluded(roll, era) ? era : 0;
+  }
+
+  // True if any window is new, and has heard nothing of this rank yet.
   bool admit_replacements() {
     bool any = false;
     for (i32 rank = 0; rank < engine_.ranks(); ++rank)
@@ -88,22 +133,15 @@ class Rejoiner {
     return any;
   }
 
-  // The next era that has not left this rank out. One that has been away cannot count them, and goes by the
-  // others. So a replacement has none until it hears of one.
-  bool choose_era(const Roll& roll) {
-    u64 era = std::max(era_, eras_.newcomer && engine_.ranks() > 1 ? 0 : eras_.settled + 1);
-    if (const core::Mark exclusion = last_exclusion(roll); exclusion.since(era)) {
-      era = core::era_of(exclusion.sequence()) + 1;
-      outsider_ = true;
-    }
-    for (i32 rank = 0; rank < engine_.ranks() && outsider_; ++rank) era = std::max(era, roll.era_of(rank));
+  // The mask of a rank that was left out is worth nothing.
+  void enter(const Roll& roll, u64 era) {
     if (era >= core::kMaxEra) {
       throw InvalidArgument(
           fmt::format("ferry: rank {}: ranks have rejoined {} times; build a new group", me_, era));
     }
-    if (era == era_) return false;
-    if (std::exchange(era_, era) != 0) out_.assign(out_.size(), false);
-    return true;
+    era_ = era;
+    for (i32 rank = 0; rank < engine_.ranks(); ++rank)
+      out_[rank] = !outsider_ && rank != me_ && !invited_[rank] && roll.mark(me_, rank).in(settled_);
   }
 
   // No one waits for a rank that another has left out, nor for a dead one that is not to be replaced.
@@ -111,7 +149,12 @@ class Rejoiner {
     for (i32 witness = 0; witness < engine_.ranks(); ++witness) {
       if (witness != me_ && !out_[witness] && roll.mark(witness, rank).in(era_)) return true;
     }
-    return !eras_.newcomer && !invited_[rank] && engine_.watchdog().liveness(rank) == Liveness::dead;
+    return !outsider_ && !invited_[rank] && is_dead(rank);
+  }
+
+  void tell_all(Word word, u64 value) const {
+    for (i32 peer = 0; peer < engine_.ranks(); ++peer)
+      engine_.backend().poke(engine_.layout().word(engine_.window_of(peer), word, me_), value);
   }
 
   void publish() const {
@@ -123,11 +166,13 @@ class Rejoiner {
       }
     }
     for (i32 peer = 0; peer < engine_.ranks(); ++peer) {
+      byte* const window = engine_.window_of(peer);
       // The first lane last, since it tells the era.
       for (i32 lane = engine_.options().lanes - 1; lane >= 0; --lane) {
-        byte* const part = engine_.window_of(peer) + lane * layout.bytes();
-        backend.poke(layout.milestone(part, core::Milestone::finished, me_), era_ * core::kCallsAnEra);
+        backend.poke(layout.milestone(window + lane * layout.bytes(), core::Milestone::finished, me_),
+                     era_ * core::kCallsAnEra);
       }
+      if (!outsider_ && !out_[peer]) backend.poke(layout.word(window, Word::invitation, me_), era_);
     }
   }
 
@@ -136,15 +181,15 @@ class Rejoiner {
   void go_on_without(std::span<const i32> ranks) {
     for (const i32 rank : ranks) {
       out_[rank] = true;
-      engine_.log(
-          fmt::format("rejoin timed out: rank {} did not come within {:g} s; masked-survivable, calls go on "
-                      "without it",
-                      rank, seconds()));
+      engine_.log(fmt::format(
+          "rejoin timed out: rank {} did not come within {:g} s; masked-survivable, calls go on without it",
+          rank, seconds()));
     }
     publish();
   }
 
-  [[noreturn]] void throw_unwelcome(i32 awaited) const {
+  [[noreturn]] void give_up(i32 awaited) const {
+    tell_all(Word::wish, 0);
     throw Timeout(
         fmt::format("ferry: rank {0}: rejoin timed out: rank {1} did not let rank {0} in within {2:g} s; "
                     "FATAL until every rank that is in has called rejoin for it",
@@ -153,15 +198,24 @@ class Rejoiner {
   }
 
   Engine& engine_;
-  const Engine::Eras& eras_;
   i32 me_;
+  u64 settled_ = engine_.eras().settled;
   std::vector<bool> invited_;
   std::vector<bool> out_;  // the new mask
   bool outsider_ = false;
+  bool on_trial_ = false;
   u64 era_ = 0;
 };
 
 }  // namespace
+
+void rejoin(Engine& engine, std::span<const int> ranks, bool wait) {
+  check_masks(engine, "rejoin", ranks);
+  engine.backend().wait_for_device();
+  Rejoiner rejoiner(engine, ranks);
+  wait ? rejoiner.wait() : rejoiner.hurry();
+  rejoiner.settle();
+}
 
 void rejoin_all(Engine& engine) {
   std::vector<int> ranks;
@@ -170,18 +224,6 @@ void rejoin_all(Engine& engine) {
       ranks.push_back(rank);
   }
   rejoin(engine, ranks, true);
-}
-
-void rejoin(Engine& engine, std::span<const int> ranks, bool wait) {
-  check_masks(engine, "rejoin", ranks);
-  engine.backend().wait_for_device();
-  Rejoiner rejoiner(engine, ranks);
-  if (wait) {
-    rejoiner.wait();
-  } else {
-    rejoiner.step();
-  }
-  rejoiner.settle();
 }
 
 }  // namespace ferry::runtime

@@ -27,9 +27,14 @@ void launch(Engine& engine, std::string_view action, Stream stream, Fill fill) {
 }  // namespace
 
 // The eras first: a rank writes its mask before it enters one.
-Roll::Roll(const Engine& engine) : ranks_(engine.ranks()), finished_(ranks_), marks_(ranks_ * ranks_) {
+Roll::Roll(const Engine& engine)
+    : ranks_(engine.ranks()),
+      finished_(ranks_),
+      words_(ranks_ * static_cast<int>(core::Word::count)),
+      marks_(ranks_ * ranks_) {
   const core::Lane lane = engine.lane(0);
   engine.backend().peek(finished_, &lane.layout.milestone(lane.window, core::Milestone::finished, 0));
+  engine.backend().peek(words_, &lane.layout.word(lane.window, core::Word::pulse, 0));
   engine.backend().peek(marks_, &lane.layout.mask(lane.window, 0, 0));
 }
 
@@ -56,8 +61,12 @@ std::vector<Member> members(Engine& engine) {
       const core::Mark mark = roll.mark(witness, rank);
       if (is_in(witness) && mark.in(era)) first.word = std::min(first.word, mark.word);
     }
-    if (first.word != UINT64_MAX) all[rank] = {true, first.lane(), core::number_of(first.sequence())};
-    all[rank].rejoining = rank != engine.rank() && (roll.era_of(rank) > era || engine.has_replacement(rank));
+    if (first.word != UINT64_MAX)
+      all[rank] = {true, first.lane(), std::max<u64>(core::number_of(first.sequence()), 1)};
+    const bool waits = roll.era_of(rank) > era || roll.word(core::Word::wish, rank) != 0;
+    all[rank].rejoining =
+        rank != engine.rank() &&
+        (engine.has_replacement(rank) || (waits && engine.watchdog().liveness(rank) != Liveness::dead));
   }
   return all;
 }

@@ -11,11 +11,15 @@ class Roll {
   explicit Roll(const Engine& engine);
 
   [[nodiscard]] u64 era_of(i32 rank) const { return core::era_of(finished_[rank]); }
+  [[nodiscard]] u64 word(core::Word which, i32 rank) const {
+    return words_[static_cast<int>(which) * ranks_ + rank];
+  }
   [[nodiscard]] core::Mark mark(i32 witness, i32 rank) const { return {marks_[witness * ranks_ + rank]}; }
 
  private:
   std::size_t ranks_;
   std::vector<u64> finished_;
+  std::vector<u64> words_;
   std::vector<u64> marks_;
 };
 

@@ -96,6 +96,8 @@ class Inquest {
     }
     text += phase_.omission;
     if (record.limit.count() == 0) return text + " before the wait was interrupted";
+    if (masks_ && !record.masked && core::era_of(finished(awaited)) != core::era_of(report_.sequence))
+      return "has not rejoined with this rank";
     if (masks_ && !record.masked) return text + ", and is waiting too: look for calls in different lanes";
     if (record.waited < record.limit) return text + " before another rank gave up";
     return fmt::format("{} within {:g} s", text, seconds(record.limit));

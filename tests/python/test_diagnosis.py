@@ -91,7 +91,7 @@ def test_lines_about_rows_begin_as_deep_eps_do(rank):
         synchronize()
     dist.barrier()
     if rank != 2:
-        core.set_timeout(2)
+        core.set_timeout(2.0)
         options = {"topk_idx": batch.ids, "num_tokens_per_expert": batch.ids.new_zeros(12), "num_worst_tokens": 2000}
         line = str(timeout_of(lambda: buffer.dispatch(batch.x, **options), core.check))
         assert line.startswith(f"DeepEP timeout for dispatch {'receivers' if rank else 'senders'}: ")
@@ -106,7 +106,7 @@ def test_a_buffer_that_shrinks_says_so_in_each_line(capfd):
         batch = Batch([3, 3, 3, 3])
         buffer = deep_ep.Buffer(dist.group.WORLD, 0, 4 << 20, low_latency_mode=True, enable_shrink=True)
         dist.barrier()
-        buffer._transport.core.set_timeout(2 if rank == 0 else 3600)
+        buffer._transport.core.set_timeout(2.0 if rank == 0 else 3600.0)
         if rank != 1:
             rows, _, handle, *_ = buffer.low_latency_dispatch(batch.x, batch.ids, 3, 12, use_fp8=False)
         if rank in (0, 3):

@@ -111,7 +111,7 @@ def test_fault_tolerance(rank):
     replay = graphed(lambda: layer(dispatcher, batch, Delegate()))
     for dead in ([], [2]):
         dist.barrier()
-        buffer._transport.core.set_timeout(2)
+        buffer._transport.core.set_timeout(2.0)
         if rank != 2:
             same(replay(), batch.weighted(without=2))
         elif dead:
@@ -121,7 +121,7 @@ def test_fault_tolerance(rank):
             assert replay().isnan().all()
         assert manager.query_fault()
         assert manager.query_active_mask().tolist() == [0, 0, 1]
-        buffer._transport.core.set_timeout(60)
+        buffer._transport.core.set_timeout(60.0)
         manager.clean_buffers()
         dist.barrier(living if dead else None)
         for lost in dead:

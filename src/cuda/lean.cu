@@ -1,0 +1,29 @@
+// The two large kernels again, for a group that does not mask.
+#define FERRY_NEVER_MASKS
+
+#include "core/combine.hpp"
+#include "core/dispatch.hpp"
+#include "cuda/crew.cuh"
+#include "cuda/kernels.hpp"
+
+namespace ferry::gpu {
+namespace {
+
+template <class Call, i32 kThreads>
+__global__ void __launch_bounds__(kThreads, 1)
+    lean(const __grid_constant__ Call call, const __grid_constant__ Geometry geometry) {
+  Crew<kThreads, true> crew(geometry);
+  core::run(crew, call);
+}
+
+}  // namespace
+
+Kernel lean_dispatch_kernel() {
+  return {reinterpret_cast<const void*>(&lean<core::DispatchCall, kDispatchThreads>), kDispatchThreads};
+}
+
+Kernel lean_combine_kernel() {
+  return {reinterpret_cast<const void*>(&lean<core::CombineCall, kCombineThreads>), kCombineThreads};
+}
+
+}  // namespace ferry::gpu
