@@ -4,6 +4,11 @@ target_link_libraries(ferry_workload PUBLIC ferry_harness ferry::ferry CLI11::CL
 add_executable(ferry-bench main.cpp baseline.cpp measure.cpp report.cpp)
 target_link_libraries(ferry-bench PRIVATE ferry_workload)
 
+# It reaches below the interface.
+add_executable(ferry-bench-wire wire_main.cpp)
+target_link_libraries(ferry-bench-wire PRIVATE ferry_objects)
+add_dependencies(ferry-bench ferry-bench-wire)
+
 # A program of its own, so that ferry-bench runs where MPI is not installed.
 if(MPI_CXX_FOUND)
   add_executable(ferry-bench-mpi mpi_main.cpp)

@@ -1,4 +1,4 @@
-// Runs ferry-bench-mpi under mpirun, and reads what it prints.
+// Runs the programs that Ferry is compared with, and reads what they print.
 #include <fmt/format.h>
 #include <spawn.h>
 #include <sys/wait.h>
@@ -38,11 +38,22 @@ std::optional<std::string> output_of(std::vector<std::string> command) {
   if (error != 0) return std::nullopt;
   int status = 0;
   ::waitpid(child, &status, 0);
-  if (status != 0) throw std::runtime_error("the MPI baseline failed; --no-baseline leaves it out");
+  if (status != 0) throw std::runtime_error(command[0] + " failed; --no-baseline leaves it out");
   return output;
 }
 
+std::filesystem::path beside_this_program(const char* name) {
+  return std::filesystem::read_symlink("/proc/self/exe").replace_filename(name);
+}
+
 }  // namespace
+
+std::optional<RawWire> measure_wire() {
+  const std::optional<std::string> output = output_of({beside_this_program("ferry-bench-wire")});
+  if (!output) return std::nullopt;
+  const nlohmann::json json = nlohmann::json::parse(*output);
+  return RawWire{json.at("provider"), json.at("gb_s"), json.at("one_way_us")};
+}
 
 std::vector<Line> run_baseline(const Workload& workload, std::span<char*> arguments) {
   // Open MPI's; other launchers ignore them. There is one thread so far.
@@ -50,10 +61,15 @@ std::vector<Line> run_baseline(const Workload& workload, std::span<char*> argume
        {"OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "OMPI_MCA_rmaps_base_oversubscribe"}) {
     ::setenv(name, "1", 0);  // NOLINT(concurrency-mt-unsafe)
   }
+  if (workload.node_size > 0) {
+    // It cannot be told of nodes that one machine plays, so all of its pairs talk over TCP.
+    const std::array<std::array<const char*, 2>, 3> over_tcp{
+        {{"OMPI_MCA_pml", "ob1"}, {"OMPI_MCA_btl", "tcp,self"}, {"OMPI_MCA_btl_tcp_if_include", "lo"}}};
+    for (const auto& [name, value] : over_tcp) ::setenv(name, value, 0);  // NOLINT(concurrency-mt-unsafe)
+  }
   ::setenv("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe", 0);  // NOLINT(concurrency-mt-unsafe)
 
-  const std::filesystem::path program =
-      std::filesystem::read_symlink("/proc/self/exe").replace_filename("ferry-bench-mpi");
+  const std::filesystem::path program = beside_this_program("ferry-bench-mpi");
   std::vector<std::string> command{"mpirun", "-n", std::to_string(workload.ranks), program};
   command.insert(command.end(), arguments.begin(), arguments.end());
   const std::optional<std::string> output =

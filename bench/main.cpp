@@ -10,10 +10,12 @@ int main(int argc, char** argv) try {
 
   std::vector<bench::Line> baseline;
   if (workload.baseline) baseline = bench::run_baseline(workload, std::span(argv, argc).subspan(1));
+  const auto wire = workload.raw_wire ? bench::measure_wire() : std::nullopt;
 
   const harness::Scenario scenario = bench::scenario_of(workload);
   const auto run = [&](const Membership& membership) {
     bench::Results results = bench::measure(workload, scenario, membership);
+    results.wire = wire;
     results.lines.insert(results.lines.end(), baseline.begin(), baseline.end());
     if (membership.rank == 0)
       fmt::print("{}", (workload.json ? bench::as_json : bench::as_table)(workload, results));

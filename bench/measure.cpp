@@ -10,8 +10,9 @@ namespace {
 
 using Work = std::function<void()>;
 
-GroupOptions options_of(const Workload& workload, const harness::Machine& machine) {
+GroupOptions options_of(const Workload& workload, const harness::Machine& machine, int rank) {
   GroupOptions options = machine.options();
+  if (workload.node_size > 0) options.node = harness::node_of(rank, workload.node_size);
   options.sms = workload.sms;
   if (workload.staging_mib > 0) options.staging_bytes = static_cast<std::size_t>(workload.staging_mib) << 20U;
   options.pool_bytes = static_cast<std::size_t>(workload.pool_mib) << 20U;
@@ -27,7 +28,7 @@ class Bench {
       : workload_(workload),
         membership_(membership),
         machine_(harness::Machine::open(workload.device.value_or(Device::cpu), membership.rank)),
-        group_(membership, options_of(workload, *machine_)),
+        group_(membership, options_of(workload, *machine_, membership.rank)),
         launch_{.stream = machine_->stream(), .delivery = workload.delivery} {}
 
   Results run(const harness::Scenario& scenario) {
@@ -49,6 +50,11 @@ class Bench {
   }
 
  private:
+  struct Crossed {
+    std::int64_t links = 0;
+    std::int64_t wire = 0;
+  };
+
   void measure_layout(harness::Trial& trial) {
     const harness::Scenario& scenario = trial.scenario();
     const auto dispatch = [&] {
@@ -92,11 +98,12 @@ class Bench {
 
   void record(const harness::Scenario& scenario, const char* name, std::int64_t least_bytes,
               const Work& call) {
-    const std::int64_t before = link_bytes();
+    const Crossed before = crossed();
     call();
-    const std::int64_t crossed = link_bytes() - before;
+    const Crossed after = crossed();
     results_.lines.push_back({std::string(name_of(scenario.layout)), name,
-                              1e6 * seconds(call, workload_.graph), total(least_bytes), total(crossed)});
+                              1e6 * seconds(call, workload_.graph), total(least_bytes),
+                              total(after.links - before.links), total(after.wire - before.wire)});
   }
 
   // The slowest rank's mean over back-to-back calls, and the median of that over the runs.
@@ -141,11 +148,15 @@ class Bench {
     results_.copy_bytes_per_second = 2.0 * static_cast<double>(each * threads * copiers) / time;
   }
 
-  std::int64_t link_bytes() {
+  Crossed crossed() {
     machine_->synchronize();
-    std::uint64_t bytes = 0;
-    for (const Traffic& traffic : group_.traffic()) bytes += traffic.sent + traffic.pulled;
-    return static_cast<std::int64_t>(bytes);
+    const std::vector<int> nodes = group_.nodes();
+    Crossed bytes;
+    for (int peer = 0; const Traffic& traffic : group_.traffic()) {
+      bytes.links += static_cast<std::int64_t>(traffic.sent + traffic.pulled);
+      if (nodes[peer++] != nodes[group_.rank()]) bytes.wire += static_cast<std::int64_t>(traffic.sent);
+    }
+    return bytes;
   }
 
   [[nodiscard]] std::int64_t total(std::int64_t mine) const {

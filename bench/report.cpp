@@ -12,6 +12,9 @@ double mebibytes(std::size_t bytes) { return static_cast<double>(bytes) / (1U <<
 double gigabytes_per_second(const Line& line) {
   return static_cast<double>(line.least_bytes) / line.microseconds / 1e3;
 }
+double wire_gigabytes_per_second(const Line& line) {
+  return static_cast<double>(line.wire_bytes) / line.microseconds / 1e3;
+}
 double share_of_ceiling(const Line& line, const Results& results) {
   return gigabytes_per_second(line) * 1e9 / results.copy_bytes_per_second;
 }
@@ -50,6 +53,15 @@ std::string as_table(const Workload& w, const Results& results) {
                         static_cast<double>(line.link_bytes) / 1e6,
                         ratio ? fmt::format("{:>9.2f}x", *ratio) : "");
   }
+  if (const std::optional<RawWire>& raw = results.wire) {
+    text += fmt::format("\nlibfabric's {} by itself: {:.2f} GB/s both ways together, {:.1f} us one way\n",
+                        raw->provider, raw->gigabytes_per_second, raw->one_way_microseconds);
+  }
+  for (const Line& line : results.lines) {
+    if (line.wire_bytes == 0) continue;
+    text += fmt::format("{:<9} {:<22} {:>8.2f} GB/s between nodes\n", line.layout, line.call,
+                        wire_gigabytes_per_second(line));
+  }
   return text;
 }
 
@@ -70,6 +82,10 @@ std::string as_json(const Workload& w, const Results& results) {
                               {"copy_ceiling_gb_s", results.copy_bytes_per_second / 1e9},
                               {"staging_bytes", results.memory.staging},
                               {"pool_bytes", results.memory.pool_mapped}};
+  if (const std::optional<RawWire>& raw = results.wire)
+    json["libfabric"] = {{"provider", raw->provider},
+                         {"gb_s", raw->gigabytes_per_second},
+                         {"one_way_us", raw->one_way_microseconds}};
   for (const Line& line : results.lines) {
     nlohmann::ordered_json entry{{"layout", line.layout},
                                  {"call", line.call},
@@ -77,7 +93,8 @@ std::string as_json(const Workload& w, const Results& results) {
                                  {"gb_s", gigabytes_per_second(line)},
                                  {"share_of_ceiling", share_of_ceiling(line, results)},
                                  {"least_bytes", line.least_bytes},
-                                 {"link_bytes", line.link_bytes}};
+                                 {"link_bytes", line.link_bytes},
+                                 {"wire_bytes", line.wire_bytes}};
     if (const std::optional<double> ratio = speedup(line, results)) entry["over_mpi"] = *ratio;
     json["results"].push_back(std::move(entry));
   }

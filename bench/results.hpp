@@ -18,6 +18,14 @@ struct Line {
   double microseconds = 0;
   std::int64_t least_bytes = 0;  // each input read once, and each output written once
   std::int64_t link_bytes = 0;   // rows and scales that went from one rank to another
+  std::int64_t wire_bytes = 0;   // those of them that went to another node
+};
+
+// What libfabric does by itself, with both sides writing.
+struct RawWire {
+  std::string provider;
+  double gigabytes_per_second = 0;
+  double one_way_microseconds = 0;
 };
 
 struct Results {
@@ -27,6 +35,7 @@ struct Results {
   double copy_bytes_per_second = 0;  // read plus written, with all ranks copying at once
   MemoryUse memory;                  // the most of any rank
   std::vector<Line> lines;
+  std::optional<RawWire> wire;
 };
 
 inline double median(std::vector<double> samples) {
@@ -39,6 +48,9 @@ Results measure(const Workload& workload, const harness::Scenario& scenario, con
 
 // The MPI baseline's lines, run with this program's own arguments. None if MPI is not installed.
 std::vector<Line> run_baseline(const Workload& workload, std::span<char*> arguments);
+
+// Nothing if its program is not beside this one.
+std::optional<RawWire> measure_wire();
 
 std::string as_table(const Workload& workload, const Results& results);
 std::string as_json(const Workload& workload, const Results& results);

@@ -93,10 +93,14 @@ void add_method(CLI::App& app, Workload& w) {
   CLI::Option* const rank =
       app.add_option("--rank", w.rank, "Be this one rank, where a launcher starts them all")
           ->check(CLI::NonNegativeNumber);
-  app.add_option("--rendezvous", w.rendezvous, "Where such ranks meet: host:port or @name")
+  app.add_option("--rendezvous", w.rendezvous,
+                 "Where such ranks meet: host:port or @name. They need the same FERRY_TOKEN")
       ->needs(rank)
       ->needs("--ranks");
   rank->needs("--rendezvous");
+  app.add_option("--node-size", w.node_size,
+                 "Each so many ranks play a node, and those talk over the network")
+      ->check(CLI::Range(1, 4096));
   add_choice<Delivery>(
       app, "--delivery", {{"automatic", Delivery::automatic}, {"staged", Delivery::staged}},
       [&](Delivery value) { w.delivery = value; }, "Default: automatic");
@@ -117,7 +121,7 @@ void add_method(CLI::App& app, Workload& w) {
       ->check(CLI::Range(1, 10000))
       ->capture_default_str();
   app.add_flag("!--no-baseline", w.baseline,
-               "Leave out the MPI baseline, which runs on the CPU with a bf16 combine");
+               "Leave out MPI, which runs on the CPU with a bf16 combine, and libfabric by itself");
   app.add_flag("--json", w.json, "Print JSON in place of the table");
 }
 
@@ -194,6 +198,7 @@ void fill_defaults(Workload& w, bool decode) {
   settle(w.top_groups, std::min(preset.top_groups, w.groups));
   if (w.layouts.empty()) w.layouts = {Layout::compact, Layout::expanded};
   w.graph = gpu && (w.graph || decode);
+  w.raw_wire = w.baseline && w.node_size > 0 && w.rendezvous.empty();
   w.baseline &= !gpu && w.rendezvous.empty() && w.sum_type == Type::bfloat16;
   w.bounded |= decode || w.graph || w.split;
 

@@ -33,6 +33,7 @@ struct Workload {
   bool graph = false;
   bool split = false;
   bool round_once = false;
+  int node_size = 0;  // 0: the ranks find their nodes by themselves
   int rank = 0;
   std::string rendezvous;  // empty: this program starts the ranks
   Delivery delivery = Delivery::automatic;
@@ -45,6 +46,7 @@ struct Workload {
   int runs = 5;
   int seed = 1;
   bool baseline = true;
+  bool raw_wire = false;  // is measured too
   bool json = false;
 };
 

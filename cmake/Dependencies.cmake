@@ -28,6 +28,17 @@ if(NOT TARGET hwy::hwy)
   add_library(hwy::hwy ALIAS hwy)
 endif()
 
+# libfabric is loaded at run time, so only its headers are needed here.
+find_path(FERRY_FABRIC_INCLUDE rdma/fabric.h)
+if(NOT FERRY_FABRIC_INCLUDE)
+  message(STATUS "Ferry: fetching the headers of libfabric v1.17.0")
+  FetchContent_Declare(libfabric GIT_REPOSITORY https://github.com/ofiwg/libfabric.git GIT_TAG v1.17.0 GIT_SHALLOW ON)
+  FetchContent_MakeAvailable(libfabric)
+  set(FERRY_FABRIC_INCLUDE ${libfabric_SOURCE_DIR}/include)
+endif()
+add_library(fabric_headers INTERFACE IMPORTED GLOBAL)
+target_include_directories(fabric_headers INTERFACE ${FERRY_FABRIC_INCLUDE})
+
 if(FERRY_BUILD_PROGRAMS)
   ferry_require(CLI11 2.1 CLIUtils/CLI11 v2.4.2)
   set(MPI_CXX_SKIP_MPICXX ON)

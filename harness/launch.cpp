@@ -64,15 +64,26 @@ int run_threads(int ranks, const std::function<bool(const Membership&)>& body) {
 
 }  // namespace
 
+std::string random_token() {
+  std::random_device random;
+  return fmt::format("{:08x}{:08x}{:08x}{:08x}", random(), random(), random(), random());
+}
+
+std::string node_of(int rank, int ranks_a_node) { return fmt::format("node-{}", rank / ranks_a_node); }
+
 bool launch(int ranks, Ranks kind, const std::function<bool(const Membership&)>& body, int killed) {
   if (kind == Ranks::threads) return finish(start([&] { return run_threads(ranks, body); })) == 0;
 
   const std::string address = fmt::format("@ferry-launch-{}-{}", ::getpid(), std::random_device()());
+  const std::string token = random_token();
   std::vector<pid_t> children;
   children.reserve(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
-    children.push_back(start(
-        [&] { return succeeds(rank, [&] { return body(rendezvous(address, rank, ranks)); }) ? 0 : 1; }));
+    children.push_back(start([&] {
+      return succeeds(rank, [&] { return body(rendezvous(address, rank, ranks, kDefaultTimeout, token)); })
+                 ? 0
+                 : 1;
+    }));
   }
   bool ok = true;
   for (int rank = 0; rank < ranks; ++rank) ok &= finish(children[rank], rank == killed) == 0;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <string>
 #include <vector>
 
 #include "ferry/rendezvous.hpp"
@@ -17,6 +18,12 @@ enum class Ranks : std::uint8_t { threads, processes };
 // touches it, and can launch again.
 // The process of rank `killed` must end by SIGKILL instead.
 bool launch(int ranks, Ranks kind, const std::function<bool(const Membership&)>& body, int killed = -1);
+
+// For `ferry::rendezvous`.
+std::string random_token();
+
+// For one machine to play several nodes. The last may be smaller.
+std::string node_of(int rank, int ranks_a_node);
 
 // `ferry::cuda_devices`, asked in a child.
 int count_gpus();

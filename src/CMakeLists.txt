@@ -2,6 +2,10 @@
 add_library(ferry_objects OBJECT
   cpu/backend.cpp
   cpu/sum.cpp
+  net/channel.cpp
+  net/endpoint.cpp
+  net/library.cpp
+  net/proxy.cpp
   os/socket.cpp
   runtime/arguments.cpp
   runtime/combine.cpp
@@ -14,6 +18,7 @@ add_library(ferry_objects OBJECT
   runtime/group.cpp
   runtime/heap.cpp
   runtime/messages.cpp
+  runtime/network.cpp
   runtime/permute.cpp
   runtime/pool.cpp
   runtime/recorder.cpp
@@ -30,7 +35,8 @@ add_library(ferry_objects OBJECT
 # Highway includes it again for each instruction set.
 set_source_files_properties(cpu/sum.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(ferry_objects PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(ferry_objects PUBLIC fmt::fmt hwy::hwy nlohmann_json::nlohmann_json Threads::Threads)
+target_link_libraries(ferry_objects PUBLIC fmt::fmt hwy::hwy nlohmann_json::nlohmann_json Threads::Threads
+                                           fabric_headers ${CMAKE_DL_LIBS})
 set_target_properties(ferry_objects PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden
                                                VISIBILITY_INLINES_HIDDEN ON)
 

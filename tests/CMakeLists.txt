@@ -12,6 +12,7 @@ add_executable(ferry-tests
   lifetime_test.cpp
   losses.cpp
   masking_test.cpp
+  nodes_test.cpp
   permute_test.cpp
   quantizers_test.cpp
   refusals_test.cpp
@@ -29,7 +30,8 @@ add_executable(ferry-unit-tests
   unit/reference_test.cpp
   unit/rendezvous_test.cpp
   unit/setup_test.cpp
-  unit/sum_test.cpp)
+  unit/sum_test.cpp
+  unit/wire_test.cpp)
 target_link_libraries(ferry-unit-tests PRIVATE ferry_objects ferry_harness GTest::gmock GTest::gtest_main)
 gtest_discover_tests(ferry-unit-tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 900)
 

@@ -32,6 +32,11 @@ struct Fault {
     scenario.max_tokens = split || draw(2) == 0 ? tokens : 0;
   }
 
+  // A replacement needs all ranks on one node.
+  [[nodiscard]] bool returns() const {
+    return harm != Harm::kill || node_size() == 0 || ranks <= node_size();
+  }
+
   Harm harm;
   bool masks;
   int ranks;
@@ -115,10 +120,10 @@ void stop_victim(const Fault& fault, Board& board) {
   ::kill(board.victim, SIGCONT);
 }
 
-void expect_blame(const Timeout& timeout, const Fault& fault) {
+void expect_blame(const Rank& r, const Timeout& timeout, const Fault& fault) {
   EXPECT_EQ(timeout.culprit(), fault.victim) << timeout.what();
   const TimeoutRecord& record = *timeout.record();
-  EXPECT_EQ(record.missing.at(0).liveness, fault.harm == Harm::kill ? Liveness::dead : Liveness::stopped)
+  EXPECT_EQ(record.missing.at(0).liveness, fault.harm == Harm::kill ? Liveness::dead : r.still(fault.victim))
       << timeout.what();
   if (fault.harm == Harm::kill) {
     EXPECT_LT(record.waited, record.limit) << timeout.what();
@@ -128,7 +133,7 @@ void expect_blame(const Timeout& timeout, const Fault& fault) {
 void suffer_fatally(Rank& r, Group& group, Trial& trial, const Fault& fault, Board& board) try {
   for (;;) round_trips(r, group, trial, fault);
 } catch (const Timeout& timeout) {
-  if (r.rank != fault.victim) expect_blame(timeout, fault);
+  if (r.rank != fault.victim) expect_blame(r, timeout, fault);
   expect_device_to_work(r);
   if (fault.harm == Harm::kill) return;
   // The victim wakes into a call that the others have left, and must fail too. Then all go on.
@@ -156,7 +161,8 @@ void survive(Rank& r, Group& group, Trial& trial, const Fault& fault, Board& boa
                            fmt::format("^[^;]* timed out: rank {} [^;]*; masked-survivable", fault.victim)));
   expect_device_to_work(r);
   ++board.survivors_done;
-  wait_until([&] { return group.members()[fault.victim].rejoining; });
+  wait_until([&] { return board.survivors_done == fault.ranks - 1; });
+  if (fault.returns()) wait_until([&] { return group.members()[fault.victim].rejoining; });
 }
 
 void suffer_masked(Rank& r, Group& group, Trial& trial, const Fault& fault, Board& board) {
@@ -167,6 +173,7 @@ void suffer_masked(Rank& r, Group& group, Trial& trial, const Fault& fault, Boar
     ASSERT_EQ(r.rank, fault.victim) << timeout.what();
     EXPECT_THAT(timeout.what(), HasSubstr(fmt::format("rank {} has been masked by", r.rank)));
   }
+  if (!fault.returns()) return;
   group.set_timeout(60s);
   group.rejoin(std::array{fault.victim});
   round_trips(r, group, trial, fault);
@@ -176,7 +183,7 @@ void suffer_masked(Rank& r, Group& group, Trial& trial, const Fault& fault, Boar
 void suffer(Rank& r, const Fault& fault, Board& board, const Cast& cast) {
   const bool spare = r.rank == fault.ranks;
   if (spare) {
-    if (!fault.masks || fault.harm != Harm::kill) return;
+    if (!fault.masks || fault.harm != Harm::kill || !fault.returns()) return;
     wait_until([&] { return board.survivors_done > 0; });
     cast.replace(r, fault.victim);
   }
@@ -200,11 +207,6 @@ void suffer(Rank& r, const Fault& fault, Board& board, const Cast& cast) {
   helper = {};
   r.barrier();
   EXPECT_EQ(r.log(), "");
-}
-
-int setting(const char* name, int otherwise) {
-  const char* const text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): there is one thread so far
-  return text != nullptr ? std::stoi(text) : otherwise;
 }
 
 TEST_P(Suite, Chaos) {

@@ -181,13 +181,17 @@ TEST_P(Suite, ATimeoutRecordsEveryMissingRank) {
           std::tie(record.rank, record.operation, record.sequence, record.phase, record.file, record.limit),
           std::make_tuple(0, "barrier", 3U, "headers", "src/core/handshake.hpp", 300ms));
       EXPECT_GE(record.waited, record.limit);
+      const auto late = [&](int rank) {
+        const std::string node = r.is_remote(2) ? " on " + harness::node_of(rank, node_size()) : "";
+        return fmt::format("rank {}{} (alive but late; finished combine 2; headed is 2, expected 3)", rank,
+                           node);
+      };
       ASSERT_EQ(record.missing.size(), 2);
       EXPECT_EQ(record.missing[0].rank + record.missing[1].rank, 3);
       EXPECT_THAT(timeout.what(),
                   AllOf(testing::StartsWith("headers! ferry: rank 0: barrier 3 timed out: rank "),
                         HasSubstr(fmt::format("of 0.3 for headers at {}:{}.", record.file, record.line)),
-                        HasSubstr("rank 1 (alive but late; finished combine 2; headed is 2, expected 3)"),
-                        HasSubstr("rank 2 (alive but late; finished combine 2; headed is 2, expected 3)")));
+                        HasSubstr(late(1)), HasSubstr(late(2))));
     }
     r.barrier();
   });

@@ -1,8 +1,18 @@
 #include "tests/fixture.hpp"
 
+#include <fcntl.h>
+#include <sched.h>
+#include <unistd.h>
+
 #include <cstdlib>
 
 namespace ferry::test {
+
+int setting(const char* name, int otherwise) {
+  const char* const text =
+      std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing sets it while ranks run
+  return text != nullptr ? std::stoi(text) : otherwise;
+}
 
 Rank::Rank(const Membership& place, Device device)
     : rank(place.rank),
@@ -10,6 +20,13 @@ Rank::Rank(const Membership& place, Device device)
       machine(harness::Machine::open(device, place.rank)),
       options(machine->options()) {
   options.timeout = std::chrono::seconds(30);
+  if (node_size() > 0) options.node = harness::node_of(rank, node_size());
+  if (in_namespaces()) {
+    const int space = ::open(("/run/netns/" + options.node).c_str(), O_RDONLY | O_CLOEXEC);
+    if (::setns(space, CLONE_NEWNET) != 0) throw std::runtime_error("cannot enter " + options.node);
+    ::close(space);
+  }
+  options.force_reordering = setting("FERRY_TEST_REORDER", 0) != 0;
   options.log = [this](std::string_view line) {
     const std::lock_guard lock(log_mutex_);
     log_.append(line).push_back('\n');
@@ -20,8 +37,7 @@ Rank::Rank(const Membership& place, Device device)
 // So tools/memcheck has the pool, and the memory beyond it, mapped in one piece.
 Group Rank::group() const {
   Group group(membership, options);
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): nothing sets the environment while ranks run
-  if (std::getenv("FERRY_TEST_ONE_EXTENT") == nullptr) return group;
+  if (setting("FERRY_TEST_ONE_EXTENT", 0) == 0) return group;
   constexpr std::size_t kPlenty = std::size_t{512} << 20;
   const auto take = [&](std::size_t bytes) {
     return group.allocate(Type::byte, 1, static_cast<std::int64_t>(bytes), machine->stream());

@@ -1,4 +1,8 @@
 // Every test of the suite runs four times: on the CPU and on CUDA, with ranks as threads and as processes.
+//
+// With FERRY_TEST_NODE_SIZE=n, each n ranks are a node, and those talk over TCP on loopback.
+// FERRY_TEST_REORDER=1 delays their writes. Under tools/with-nodes, FERRY_TEST_NAMESPACES=1 gives each node a
+// network namespace.
 #pragma once
 
 #include <fmt/format.h>
@@ -30,6 +34,12 @@ struct Setting {
   harness::Ranks ranks;
 };
 
+// An integer from the environment.
+int setting(const char* name, int otherwise);
+// 0: all ranks are one node.
+inline int node_size() { return setting("FERRY_TEST_NODE_SIZE", 0); }
+inline bool in_namespaces() { return setting("FERRY_TEST_NAMESPACES", 0) != 0; }
+
 // One rank of a test.
 class Rank {
  public:
@@ -40,6 +50,13 @@ class Rank {
     return {.stream = machine->stream(), .delivery = delivery};
   }
   [[nodiscard]] bool on_gpu() const { return options.device == Device::cuda; }
+  [[nodiscard]] bool is_remote(int peer) const {
+    return node_size() > 0 && peer / node_size() != rank / node_size();
+  }
+  // How a stopped rank looks from here.
+  [[nodiscard]] Liveness still(int peer) const {
+    return is_remote(peer) ? Liveness::unreachable : Liveness::stopped;
+  }
   void barrier() const { harness::barrier(membership); }
   [[nodiscard]] std::string log() const;
 

@@ -19,7 +19,9 @@ bool Cast::run(Device device, int killed, const std::function<void(Rank&)>& body
     // Killing one client of MPS can take the others with it.
     ::setenv("CUDA_MPS_PIPE_DIRECTORY", "/nonexistent",
              1);  // NOLINT(concurrency-mt-unsafe): one thread so far
-    Membership membership = process.rank < ranks_ ? rendezvous("@" + name_, process.rank, ranks_) : process;
+    Membership membership = process.rank < ranks_
+                                ? rendezvous("@" + name_, process.rank, ranks_, kDefaultTimeout, token_)
+                                : process;
     membership.store = directory_store(store_);
     Rank rank(membership, device);
     body(rank);

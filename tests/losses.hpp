@@ -45,6 +45,7 @@ class Cast {
 
  private:
   int ranks_;
+  std::string token_ = harness::random_token();
   std::string name_;
   std::filesystem::path store_;
 };

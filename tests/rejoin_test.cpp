@@ -189,6 +189,7 @@ void be_survivor(Rank& r, Group& group, Trial& trial, Script& script) {
 // F5
 TEST_P(Suite, ARankIsStoppedAndRejoinsAndIsKilledAndReplaced) {
   if (GetParam().ranks == harness::Ranks::threads) GTEST_SKIP() << "a thread cannot be killed";
+  if (node_size() > 0 && node_size() < 3) GTEST_SKIP() << "a replacement needs all ranks on one node";
   const auto script = shared_with_ranks<Script>();
   Scenario scenario = scattered({90, 4, 60}, 9, 3);
   scenario.hidden = 1024;

@@ -29,8 +29,9 @@ void check_traffic(Rank& r, Group& group, const Scenario& scenario, Delivery del
       r, group, [&] { group.combine(trial.expert_rows(), received.route, trial.sum(), r.launch(delivery)); });
   trial.check_sum();
 
-  const bool pulled = scenario.layout == Layout::compact && delivery == Delivery::automatic;
   for (int peer = 0; peer < group.ranks(); ++peer) {
+    const bool pulled =
+        scenario.layout == Layout::compact && delivery == Delivery::automatic && !r.is_remote(peer);
     const std::int64_t crosses = peer == r.rank ? 0 : 1;
     EXPECT_EQ(out[peer].sent, crosses * model.dispatch_bytes_to(peer));
     EXPECT_EQ(out[peer].pulled, 0);

@@ -34,6 +34,15 @@ enum class Link : std::uint8_t { shared_memory, gpu_peer, pinned_host };
 /// The number of GPUs that Ferry can use: 0 with no driver, or in a build without CUDA.
 FERRY_API int cuda_devices();
 
+struct NetworkCard {
+  std::string provider;  ///< libfabric's: "efa", "verbs" or "tcp"
+  std::string interface;
+  std::string pci;  ///< its address, if the provider knows
+};
+
+/// Those that Ferry can use between nodes. Throws `SystemError` if libfabric is not installed.
+FERRY_API std::vector<NetworkCard> network_cards();
+
 /// `device`, `lanes`, `staging_bytes` and `on_loss` must be the same on every rank.
 struct GroupOptions {
   Device device = Device::cpu;
@@ -50,6 +59,13 @@ struct GroupOptions {
   /// The longest that any wait may go without progress.
   std::chrono::milliseconds timeout = kDefaultTimeout;
   OnLoss on_loss = OnLoss::fail;
+  /// Ranks with the same name share memory, and others use the network. Default: FERRY_NODE, or else ranks
+  /// are one node if they share a kernel and a network namespace.
+  std::string node = {};
+  /// Default: FERRY_PROVIDER, or else the first of "efa", "verbs" and "tcp" that there is.
+  std::string provider = {};
+  /// Default: FERRY_INTERFACE, or else the provider's nearest to the GPU.
+  std::string interface = {};
   /// False: fail where GPUs cannot reach each other's memory, rather than go through the host's.
   bool allow_slower_link = true;
   /// Asks the driver which device holds each array, for about a microsecond a call. False: the caller
@@ -57,6 +73,7 @@ struct GroupOptions {
   bool check_pointers = true;
   bool force_host_windows = false;   ///< Takes the path of GPUs without peer access.
   bool force_vector_copies = false;  ///< Takes the path of GPUs without bulk copies.
+  bool force_reordering = false;     ///< Delays each write to another node by a random time.
   /// Where a timeout leaves a dump of the flight recorder. Default: nowhere.
   std::filesystem::path dump_directory = {};
   /// Takes each line of the log. Default: standard error.
@@ -157,7 +174,8 @@ class FERRY_API Group {
   /// Memory that was freed to one stream can then serve any. In a group that masks, it is `rejoin` of all
   /// ranks that are not dead.
   void reset();
-  /// Waits for the device and lets go of the group's resources, without waiting for any peer.
+  /// Waits for the device and lets go of the group's resources, without waiting for any peer's calls. It
+  /// first gets what this rank has sent to the other nodes, so a process must not end without it.
   void close() noexcept;
 
   // These five are for a group that masks.
@@ -182,7 +200,12 @@ class FERRY_API Group {
 
   [[nodiscard]] int rank() const;
   [[nodiscard]] int ranks() const;
+  /// Inside this rank's node.
   [[nodiscard]] Link link() const;
+  /// Each rank's node. They are numbered from 0, in the order of their first ranks.
+  [[nodiscard]] std::vector<int> nodes() const;
+  /// Through which this rank reaches the other nodes, if there are any.
+  [[nodiscard]] std::optional<NetworkCard> network_card() const;
   [[nodiscard]] int default_sms() const;
   /// The most that `Launch::sms` may be.
   [[nodiscard]] int max_sms() const;

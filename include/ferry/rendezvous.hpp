@@ -40,9 +40,11 @@ struct Membership {
 
 inline constexpr std::chrono::milliseconds kDefaultTimeout = std::chrono::seconds(100);
 
-/// Meets the other ranks at `address`: `host:port` for TCP, or `@name` for a local socket. Rank 0 listens.
+/// Meets the other ranks at `address`: `host:port` for TCP, or `@name` for a local socket. Rank 0 listens,
+/// and admits only those that have its `token`: 16 to 128 random characters. Default: FERRY_TOKEN.
 FERRY_API Membership rendezvous(std::string_view address, int rank, int ranks,
-                                std::chrono::milliseconds timeout = kDefaultTimeout);
+                                std::chrono::milliseconds timeout = kDefaultTimeout,
+                                std::string_view token = {});
 
 /// The place of a rank whose process has ended, or has closed its group. Building a group with it takes the
 /// options that the others have, and waits until they call `Group::rejoin` for this rank.

@@ -12,11 +12,12 @@
 
 namespace ferry {
 
-/// Of a rank's process. `unknown`: it lies in another PID namespace.
-enum class Liveness : std::uint8_t { alive, stopped, dead, unknown };
+/// Of a rank's process. `unknown`: it lies in another PID namespace. `unreachable`: it is on another node and
+/// has no heartbeat, so it is stopped, or its machine or link is down.
+enum class Liveness : std::uint8_t { alive, stopped, dead, unknown, unreachable };
 
 constexpr const char* name_of(Liveness liveness) {
-  constexpr std::array kNames{"alive", "stopped", "dead", "unknown"};
+  constexpr std::array kNames{"alive", "stopped", "dead", "unknown", "unreachable"};
   return kNames.at(static_cast<std::size_t>(liveness));
 }
 
@@ -27,7 +28,8 @@ struct MissingRank {
   std::uint64_t seen = 0;
   std::string activity;  ///< the last that was heard of it in this lane
   Liveness liveness = Liveness::unknown;
-  bool victim = false;  ///< It is waiting too, or has given up, because of another rank.
+  bool victim = false;    ///< It is waiting too, or has given up, because of another rank.
+  std::string node = {};  ///< if the group has several
 };
 
 struct TimeoutRecord {

@@ -203,6 +203,7 @@ void bind_group(nb::module_& m) {
            })
       .def("traffic", &unlocked<&Group::traffic>)
       .def("memory", [](const TensorGroup& self) { return self.open()->memory(); })
+      .def("nodes", [](const TensorGroup& self) { return self.open()->nodes(); })
       .def("link", [](const TensorGroup& self) { return self.open()->link(); })
       .def("default_sms", [](const TensorGroup& self) { return self.open()->default_sms(); })
       .def("max_sms", [](const TensorGroup& self) { return self.open()->max_sms(); })
@@ -234,6 +235,12 @@ NB_MODULE(_core, m) {
   bind_results(m);
   bind_group(m);
   bind_permuter(m);
+  m.def("network_cards", [] {
+    nanobind::list cards;
+    for (const ferry::NetworkCard& card : ferry::network_cards())
+      cards.append(nanobind::make_tuple(card.provider, card.interface, card.pci));
+    return cards;
+  });
   m.def("cuda_devices", &ferry::cuda_devices);
   m.attr("VERSION") = FERRY_VERSION;
   m.attr("SEGMENT_FUNCTIONS") = nb::make_tuple(std::bit_cast<std::uintptr_t>(&Segments::allocate),

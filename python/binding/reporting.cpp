@@ -28,7 +28,7 @@ nb::object fields_of(const TimeoutRecord& record, const nb::module_& errors) {
   nb::list missing;
   for (const MissingRank& rank : record.missing) {
     missing.append(errors.attr("MissingRank")(rank.rank, rank.counter, rank.expected, rank.seen,
-                                              rank.activity, name_of(rank.liveness), rank.victim));
+                                              rank.activity, name_of(rank.liveness), rank.victim, rank.node));
   }
   return errors.attr("TimeoutRecord")(record.rank, record.operation, record.sequence, record.lane,
                                       record.phase, record.file, record.line, seconds(record.waited),
@@ -67,7 +67,9 @@ void write_log(std::string_view line) {
 void OnTimeout::apply_to(GroupOptions& options) const {
   options.preface = [texts = prefaces](const TimeoutRecord& record) {
     const std::string& call = record.operation;
+    const bool spans_nodes = !record.missing.front().node.empty();
     for (const std::string& key : {std::string(record.layout == Layout::slabs ? "slabs " + call : "none"),
+                                   std::string(record.host_waited && spans_nodes ? "host, nodes" : "none"),
                                    std::string(record.host_waited ? "host" : "none"),
                                    call + " " + record.phase, call, std::string()}) {
       if (const auto text = texts.find(key); text != texts.end()) {

@@ -16,8 +16,8 @@ void write_log(std::string_view line);
 
 // What a front end asks for when a call times out.
 struct OnTimeout {
-  // By the first of these keys that it has: "slabs OPERATION", "host", "OPERATION PHASE", "OPERATION" and "".
-  // A text may hold {rank} and {culprit}.
+  // By the first of these keys that it has: "slabs OPERATION", "host, nodes", "host", "OPERATION PHASE",
+  // "OPERATION" and "". A text may hold {rank} and {culprit}.
   std::map<std::string, std::string> prefaces;
   bool end_process = false;  // if no call has raised it
   std::string dump_directory;

@@ -2,23 +2,40 @@
 
 import argparse
 import os
+import secrets
+import socket
 import sys
 from pathlib import Path
 from typing import NoReturn
 
+import torch.distributed as dist
+
 import ferry
-from ferry import _explain
+from ferry import _cluster, _explain
 
 _PACKAGE = Path(ferry._core.__file__).parent
 
 
+def _meeting_place() -> list[str]:
+    """Rank 0 tells the others its address and a token, through the launcher's store."""
+    store, rank, ranks = next(dist.rendezvous("env://"))
+    if rank == 0:
+        family, _, _, _, master = socket.getaddrinfo(os.environ["MASTER_ADDR"], 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe, socket.socket(family) as listener:
+            probe.connect(master)  # It sends nothing, and tells which of this machine's addresses faces the others.
+            listener.bind((probe.getsockname()[0], 0))
+            host, port = listener.getsockname()[:2]
+        store.set("ferry-bench", f"[{host}]:{port} {secrets.token_hex(16)}")
+    address, os.environ["FERRY_TOKEN"] = store.get("ferry-bench").decode().split()
+    store.set(f"ferry-bench/{rank}", "")
+    if rank == 0:  # it may be the store's host
+        store.wait([f"ferry-bench/{peer}" for peer in range(ranks)])
+    return ["--rank", str(rank), "--ranks", str(ranks), "--rendezvous", address]
+
+
 def _bench(flags: list[str]) -> NoReturn:
     program = _PACKAGE / "ferry-bench"
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        job = "-".join(os.environ.get(name, "") for name in ("TORCHELASTIC_RUN_ID", "MASTER_PORT"))
-        place = ["--rank", os.environ["RANK"], "--ranks", os.environ["WORLD_SIZE"]]
-        flags = [*flags, *place, "--rendezvous", f"@ferry-bench-{job[-64:]}"]
-    os.execv(program, [program.name, *flags])
+    os.execv(program, [program.name, *flags, *(_meeting_place() if _cluster.is_launched() else [])])
 
 
 def main() -> int:
@@ -27,7 +44,9 @@ def main() -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("compat-path", help="print the folder to put first in PYTHONPATH, for Ferry's deep_ep")
     commands.add_parser("bench", add_help=False, help="check and time the calls, alone or under torchrun")
-    doctor = commands.add_parser("doctor", help="look this machine over, and try a round trip")
+    doctor = commands.add_parser(
+        "doctor", help="look this machine over, and try a round trip; under torchrun, every link"
+    )
     doctor.add_argument("--ranks", type=int, help="default: one for each GPU, and at least 2")
     explain = commands.add_parser("explain", help="say why a job failed or is slow, from its dumps")
     explain.add_argument("directory", type=Path)

@@ -3,6 +3,7 @@
 import concurrent.futures
 import ctypes
 import importlib.util
+import itertools
 import multiprocessing
 import os
 import resource
@@ -15,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 import ferry
-from ferry import _core, _settings
+from ferry import _cluster, _core, _settings
 
 _LINKS = {
     _core.Link.shared_memory: "shared memory",
@@ -68,6 +69,29 @@ def _host(ranks: int) -> Iterator[Finding]:
         yield Finding("note", f"{ranks} ranks share fewer GPUs, and without MPS they take turns", remedy)
 
 
+def _network() -> Iterator[Finding]:
+    try:
+        cards = _core.network_cards()
+    except ferry.SystemFailure as error:
+        yield Finding(
+            "note", f"groups cannot span nodes: {error}", "for several nodes, install libfabric 1.17 or later"
+        )
+        return
+    if not cards:
+        yield Finding("note", "libfabric has no provider that Ferry can use", "see `fi_info`, and unset FI_PROVIDER")
+    for provider, some in itertools.groupby(cards, lambda card: card[0]):
+        names = ", ".join(f"{name} ({pci})" if pci else name for _, name, pci in some)
+        yield Finding("ok", f"provider {provider}: {names}")
+
+
+def _between_ranks() -> Iterator[Finding]:
+    try:
+        if lines := list(_cluster.matrix()):
+            yield Finding("ok", "\n     ".join(lines))
+    except ferry.Error as error:
+        yield Finding("FAIL", str(error), "mend what this names")
+
+
 def _drop_in() -> Finding:
     ours = Path(ferry.__file__).parent / "compat"
     found = importlib.util.find_spec("deep_ep")
@@ -112,17 +136,17 @@ def _findings(ranks: int | None) -> Iterator[Finding]:
         ranks = ranks or max(2, torch.cuda.device_count() if _settings.on_gpu() else 0)
         yield from _host(ranks)
         yield _drop_in()
-        yield from _trial(ranks)
+        yield from _network()
+        yield from _between_ranks() if _cluster.is_launched() else _trial(ranks)
     except ferry.InvalidArgument as error:
         yield Finding("FAIL", str(error), "correct that setting, or unset it")
 
 
 def examine(ranks: int | None) -> int:
     """Prints what it finds, and returns the command's exit status."""
-    failed = False
+    failed, who = False, f"rank {os.environ['RANK']}: " if _cluster.is_launched() else ""
     for finding in _findings(ranks):
-        print(f"{finding.verdict:<5}{finding.text}", flush=True)
-        if finding.remedy:
-            print(f"     -> {finding.remedy}", flush=True)
+        remedy = f"     -> {finding.remedy}\n" if finding.remedy else ""
+        print(f"{finding.verdict:<5}{who}{finding.text}\n{remedy}", end="", flush=True)
         failed |= finding.verdict == "FAIL"
     return int(failed)

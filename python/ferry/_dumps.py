@@ -34,6 +34,7 @@ class Missing:
     liveness: str
     victim: bool
     activity: str
+    node: str = ""
 
 
 @dataclasses.dataclass

@@ -1,5 +1,6 @@
 """One rank's group as both interfaces use it: the extension's, with its device, stream and pool."""
 
+import atexit
 import operator
 import os
 import weakref
@@ -28,6 +29,14 @@ def dump(directory: str | os.PathLike[str]) -> list[Path]:
     It involves no peer and waits for no call, so a signal handler or another thread may call it.
     """
     return [Path(engine.core.dump(os.fspath(directory))) for engine in list(_open)]
+
+
+@atexit.register
+def _deliver() -> None:
+    """A call may end before its rows have left the node, and a proxy ends with its process."""
+    for engine in list(_open):
+        if engine.owner == os.getpid() and any(engine.nodes):
+            engine.close()
 
 
 def kind_of(value: object) -> str:
@@ -105,6 +114,7 @@ class Engine:
             masks=on_loss == "mask",
             store=None if store is None else store_functions(store, self.ranks),
         )
+        self.nodes, self.owner = self.core.nodes(), os.getpid()
         self._use(Pool.open(self.core, self.device))
         _open.add(self)
 

@@ -13,8 +13,10 @@ class MissingRank:
     expected: int
     seen: int
     activity: str
-    liveness: Literal["alive", "stopped", "dead", "unknown"]
+    liveness: Literal["alive", "stopped", "dead", "unknown", "unreachable"]
     victim: bool
+    node: str = ""
+    """Its name, if the group has several."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -39,11 +39,12 @@ def _failure(dumps: list[Dump]) -> Iterator[str]:
         votes[culprit] += 1
     for culprit, _ in votes.most_common():
         seen = [(failure, rank) for failure in failures.values() for rank in failure.missing if rank.rank == culprit]
-        order = ("dead", "stopped", "alive", "unknown")
-        failure, best = min(seen, key=lambda pair: order.index(pair[1].liveness) if pair[1].liveness in order else 4)
+        order = ("dead", "stopped", "unreachable", "alive", "unknown")
+        failure, best = min(seen, key=lambda pair: order.index(pair[1].liveness) if pair[1].liveness in order else 9)
         state = _STATES.get(best.liveness, best.liveness)
         call = f"{failure.operation} {failure.sequence}"
-        yield f"Root cause: rank {culprit} was {state} in {call}. Last heard: {best.activity}."
+        where = f" on {best.node}" if best.node else ""
+        yield f"Root cause: rank {culprit}{where} was {state} in {call}. Last heard: {best.activity}."
     victims = failures.keys() | {rank.rank for failure in failures.values() for rank in failure.missing if rank.victim}
     if victims := victims - votes.keys():
         yield f"Victims: {_ranks(victims)}."

@@ -139,6 +139,11 @@ class Group:
     def device(self) -> torch.device:
         return self._engine.device
 
+    @property
+    def nodes(self) -> Sequence[int]:
+        """Each rank's node. They are numbered from 0, in the order of their first ranks."""
+        return tuple(self._engine.nodes)
+
     def local_experts(self, num_experts: int, placement: Placement | None = None) -> Sequence[int]:
         """The ids of this rank's experts, in the order of their local ids."""
         return experts_of(self.rank, self.ranks, num_experts) if placement is None else placement._local

@@ -1,4 +1,4 @@
-"""Everything that Ferry reads from the environment."""
+"""Ferry's settings in the environment, but for those of the network, which the library reads by itself."""
 
 import math
 import os

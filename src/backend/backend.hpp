@@ -61,6 +61,8 @@ class Backend {
   virtual ~Backend() = default;
 
   [[nodiscard]] virtual Hardware hardware() const = 0;
+  // As sysfs writes it. Empty for a CPU.
+  [[nodiscard]] virtual std::string pci_address() const { return {}; }
   // Fastest first. The first is the device's own memory.
   [[nodiscard]] virtual std::vector<Link> links() const = 0;
   [[nodiscard]] virtual Capacity capacity(Link link, i32 sharing) const = 0;

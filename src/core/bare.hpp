@@ -10,7 +10,7 @@ template <class Crew>
 FERRY_HD void publish_refusal(Crew& crew, const BareCall& call, const Frame& frame) {
   const Lane& lane = call.lane;
   for (const i32 rank : by_thread(crew, lane.ranks)) {
-    if (!is_masked(lane, rank)) call.reason.copy_to(lane.layout.reason(frame.peers[rank].window, lane.rank));
+    if (!is_masked(lane, rank)) call.reason.copy_to(WindowLayout::notice(frame.peers[rank].out).reason);
   }
   if (call.steps.open) {
     publish(crew, frame, {.shape = {.operation = call.operation}, .status = Status::bad_argument}, {});

@@ -8,9 +8,8 @@ namespace ferry::core {
 // Tells every rank that this one is not the cause, should they be waiting for it.
 FERRY_HD void plead_stalled(const Site& site) {
   const Lane& lane = site.lane;
-  for (const i32 rank : below(lane.ranks)) {
-    store_relaxed(lane.layout.milestone(site.window_of(rank), Milestone::stalled, lane.rank), site.sequence);
-  }
+  for (const i32 rank : below(lane.ranks))
+    lane.tell(rank, WindowLayout::milestone(lane.outbox(rank), Milestone::stalled), site.sequence);
 }
 
 FERRY_HD bool is_waiting(const Site& site, i32 rank) {
@@ -23,8 +22,8 @@ FERRY_HD i32 verdict_of(const Site& site, i32 rank) {
   return static_cast<i32>(load_acquire(site.milestone(Milestone::halted, rank))) - 1;
 }
 
-FERRY_HD bool has_given_up(const Site& site, i32 rank) {
-  return load_acquire(site.milestone(Milestone::abandoned, rank)) >= site.sequence;
+FERRY_HD bool has_given_up(const Frame& frame, i32 rank) {
+  return load_acquire(frame.reached(Milestone::abandoned, rank)) >= frame.sequence;
 }
 
 // Whomever a rank that has halted blames, since a wait that it ends early has had no time to plead. Otherwise
@@ -112,12 +111,11 @@ FERRY_HD void abandon(Crew& crew, const Frame& frame) {
   const u64 verdict = load_relaxed<Scope::rank>(*lane.halted);
   for (const i32 rank : by_thread(crew, lane.ranks)) {
     for (const i32 index : below(lane.count)) {
-      byte* const part = lane.peers[rank].window + index * lane.layout.bytes();
-      store_relaxed(lane.layout.milestone(part, Milestone::halted, lane.rank), verdict);
+      byte* const box = lane.peers[rank].out + index * lane.layout.box_bytes();
+      lane.tell(rank, WindowLayout::milestone(box, Milestone::halted), verdict);
     }
-    byte* const window = frame.peers[rank].window;
-    store_release(lane.layout.milestone(window, Milestone::abandoned, lane.rank), frame.sequence);
-    Crew::Idler::wake(window);
+    u64& abandoned = WindowLayout::milestone(frame.peers[rank].out, Milestone::abandoned);
+    frame.signal<typename Crew::Idler>(rank, abandoned, frame.sequence, nullptr, 0);
   }
 }
 

@@ -4,6 +4,7 @@
 #include "core/flight.hpp"
 #include "core/mailbox.hpp"
 #include "core/message.hpp"
+#include "core/parcel.hpp"
 
 namespace ferry::core {
 
@@ -29,15 +30,18 @@ struct LinkCounters {
   u64 waited_ns;
 };
 
+// Of one peer, as mapped here.
 struct Addresses {
-  byte* window;
-  byte* pool;
+  byte* in = nullptr;  // the boxes of the first lane
+  byte* out = nullptr;
+  byte* window = nullptr;  // null for a rank of another node
+  byte* pool = nullptr;
 };
 
 // What a rank of a group that masks knows of another.
 struct Standing {
   u64 masked;       // a `Mark`
-  u64 pulse;        // as last seen
+  u64 pulse;        // as last seen. In a rank's own entry: when it last sent one.
   u64 heard_ns;     // when that changed. In a rank's own entry: when it last masked any.
   u64 moved_on_ns;  // when it was first seen in a later era
   u64 on_trial;     // In a rank's own entry: it was masked, and has entered this era without an invitation.
@@ -52,8 +56,8 @@ struct Lane {
   i32 rank = 0;
   i32 ranks = 0;
   WindowLayout layout;
-  byte* window = nullptr;            // this rank's, at this lane's part
-  const Addresses* peers = nullptr;  // every rank's, as mapped here
+  byte* window = nullptr;            // this rank's
+  const Addresses* peers = nullptr;  // every rank's
   LaneState* state = nullptr;
   u32* halted = nullptr;  // shared by the lanes: 0, or after a timeout its culprit plus 1
   LinkCounters* traffic = nullptr;
@@ -69,12 +73,23 @@ struct Lane {
   Loss* losses = nullptr;
   byte* zeros = nullptr;
 
-  [[nodiscard]] FERRY_HD bool masks() const {
-#if defined(FERRY_NEVER_MASKS) && defined(__CUDA_ARCH__)
-    return false;  // Device code is not linked across files, so this is no second definition.
-#else
-    return standings != nullptr;
-#endif
+  // Null unless the group spans nodes.
+  ParcelQueue* parcels = nullptr;
+  Tickets* tickets = nullptr;
+
+  [[nodiscard]] FERRY_HD bool masks() const { return !FERRY_IS_LEAN && standings != nullptr; }
+  [[nodiscard]] FERRY_HD bool spans_nodes() const { return !FERRY_IS_LEAN && parcels != nullptr; }
+
+  [[nodiscard]] FERRY_HD byte* inbox(i32 peer) const { return peers[peer].in + index * layout.box_bytes(); }
+  [[nodiscard]] FERRY_HD byte* outbox(i32 peer) const { return peers[peer].out + index * layout.box_bytes(); }
+  [[nodiscard]] FERRY_HD bool is_remote(i32 peer) const {
+    return spans_nodes() && peers[peer].window == nullptr;
+  }
+
+  // Sets a flag of an outbox, behind all that was written there. It wakes no one.
+  FERRY_HD void tell(i32 peer, u64& flag, u64 value) const {
+    if (is_remote(peer)) return post(*parcels, *tickets, {nullptr, &flag, value, 0, 0}, Haste::now);
+    store_release(flag, value);
   }
 };
 

@@ -10,7 +10,8 @@ FERRY_HD bool offers_rows(const CombineCall& call) { return call.offer.pool_offs
 
 // The roles of the launch that ends the call. Nothing is left to send if it went ahead or is pulled.
 FERRY_HD Duty closing_duty(const CombineCall& call) {
-  const bool sends = !call.header.ahead && (!offers_rows(call) || call.header.shape.weights);
+  const bool sends =
+      !call.header.ahead && (!offers_rows(call) || call.header.shape.weights || call.lane.spans_nodes());
   return sends ? Duty::both : Duty::receive;
 }
 
@@ -26,7 +27,7 @@ FERRY_HD void read_ledger(Crew& crew, const CombineCall& call, const Frame& fram
     peer.messages_in = shape.each_row ? sent.picks_to(rank) : sent.tokens_to(rank);
     // A rank can always read its own rows in place.
     peer.way_out =
-        way_between(call.header.ahead, rank == frame.lane.rank ? call.pullable : offers_rows(call));
+        way_with(frame, rank, call.header.ahead, rank == frame.lane.rank ? call.pullable : offers_rows(call));
     peer.queue = peer.way_out == Way::direct && !shape.weights ? 0 : peer.ledger.tokens_from;
   }
 }
@@ -95,7 +96,8 @@ FERRY_HD void run(Crew& crew, const CombineCall& call) {
   if (!stopped) finish(crew, frame);
   if (!stopped && outcome == Outcome::ok && offers_rows(call)) {
     // The caller may overwrite its rows as soon as the call ends.
-    stopped = !await_ranks(crew, frame, Milestone::finished, frame.sequence, FERRY_WAIT_FOR(pulls));
+    stopped = !await_ranks(crew, frame, Milestone::finished, frame.sequence, FERRY_WAIT_FOR(pulls),
+                           [&](i32 rank) { return !frame.is_remote(rank); });
   }
   if (stopped || outcome == Outcome::refused) spoil(crew, call);
   if (stopped) abandon(crew, frame);

@@ -54,7 +54,7 @@ class Reply {
       }
       mover.store(legs_.data() + i, 1, bytes, call_.format.note_bytes());
     }
-    legs_.deliver(bytes, 0, call_.format.note_bytes());
+    legs_.deliver(call_.format, bytes, 0);
     loaded_ = false;
     return true;
   }

@@ -19,10 +19,10 @@ FERRY_HD void publish_counts(Crew& crew, const DispatchCall& call, const Frame& 
   for (const i32 i : by_thread(crew, words)) {
     const i32 count = call.ledger.sent().words[i];
     for (const i32 rank : below(lane.ranks)) {
-      if (!is_masked(lane, rank)) lane.layout.counts(frame.peers[rank].window, lane.rank).words[i] = count;
+      if (!is_masked(lane, rank)) lane.layout.counts(frame.peers[rank].out).words[i] = count;
     }
   }
-  publish(crew, frame, header, call.offer);
+  publish(crew, frame, header, call.offer, words);
 }
 
 // Numbers this rank's picks and publishes its header. Afterwards the whole grid can read the plan.
@@ -76,7 +76,8 @@ FERRY_HD Outcome agree(Crew& crew, const DispatchCall& call, const Frame& frame)
   if (const Outcome outcome = compare_headers(crew, frame, call.waits); outcome != Outcome::ok)
     return outcome;
   add_up_counts(crew, call, frame);
-  return refuse_overflow(crew, call, frame) ? Outcome::refused : Outcome::ok;
+  return refuse_overflow(crew, call, frame) || refuse_nonsense(crew, call, frame) ? Outcome::refused
+                                                                                  : Outcome::ok;
 }
 
 // Learns where each rank wants its rows.
@@ -92,7 +93,8 @@ FERRY_HD Outcome take_offers(Crew& crew, const DispatchCall& call, const Frame& 
     const Offer offer = frame.offer(rank);
     Peer& peer = frame.peers[rank];
     // A rank can always write its own output in place.
-    peer.way_out = way_between(call.header.ahead, rank == me || offer.pool_offset != Offer::kStaged);
+    peer.way_out =
+        way_with(frame, rank, call.header.ahead, rank == me || offer.pool_offset != Offer::kStaged);
     peer.way_in = way_from(frame, rank, rank == me || call.offer.pool_offset != Offer::kStaged);
     if (peer.way_out == Way::direct)
       peer.rows = rank == me ? call.out_rows.data : peer.pool + offer.pool_offset;

@@ -35,7 +35,7 @@ class Scatter {
     const i32 scale_bytes = call_.format.scales_of(item.piece).size * call_.header.shape.scale_size;
     if (!walk_.last()) prefetch(walk_.upcoming());
     mover.store(legs_.data(), legs_.size(), bytes, call_.format.note_bytes());
-    legs_.deliver(bytes, scale_bytes, call_.format.note_bytes());
+    legs_.deliver(call_.format, bytes, scale_bytes);
     loaded_ = false;
     walk_.advance();
     return true;
@@ -233,7 +233,7 @@ class Unpack {
           call_.origins.at<i32>(token, kFirstInRank) = note.picks()[k].in_rank;
         });
     agent_.sync();
-    return shape.layout == Layout::compact ? 1 : count;
+    return shape.layout == Layout::compact ? std::min(count, 1) : count;
   }
 
   // -1 for a pick of another rank's expert.
@@ -241,7 +241,15 @@ class Unpack {
     if (!pick.valid() || pick.rank != frame_.lane.rank) return -1;
     if (call_.header.shape.layout == Layout::compact) return token;
     const bool adds = receiver_counts(frame_, frame_.peers[source].way_in == Way::ahead);
-    return row_of(call_, frame_, pick) + (adds ? picks_below(frame_, pick.seat, source) : 0);
+    // A note from the wire may hold anything.
+    const bool checks = frame_.is_remote(source);
+    const i32 expert = pick.seat - call_.reader.seating.first_seat(frame_.lane.rank);
+    if (checks && (expert < 0 || expert >= call_.local_experts || pick.in_expert < 0 ||
+                   pick.in_expert >= frame_.totals[expert])) {
+      return -1;
+    }
+    const i32 row = row_of(call_, frame_, pick) + (adds ? picks_below(frame_, pick.seat, source) : 0);
+    return checks && static_cast<u32>(row) >= static_cast<u32>(call_.out_row_count) ? -1 : row;
   }
 
   // All of a token's picks take the same stores, so a warp writes whole sectors.

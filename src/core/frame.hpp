@@ -37,7 +37,8 @@ namespace ferry::core {
 
 // What this call exchanges with one rank.
 struct Peer {
-  byte* window;
+  byte* in;  // this lane's boxes
+  byte* out;
   byte* pool;
   byte* rows;        // direct: the peer's output in a dispatch, its input in a combine
   const i32* picks;  // dispatch, in a group that masks: its picks, by seat
@@ -51,6 +52,7 @@ struct Peer {
   Way way_in;
   Way way_out;
   bool absent;  // masked before its header was taken
+  bool remote;
 };
 
 // A crew's own memory.
@@ -88,24 +90,40 @@ struct Site {
   u64 sequence;
 
   [[nodiscard]] FERRY_HD u64& milestone(Milestone which, i32 rank) const {
-    return lane.layout.milestone(lane.window, which, rank);
-  }
-  // This lane's part of it.
-  [[nodiscard]] FERRY_HD byte* window_of(i32 rank) const {
-    return lane.peers[rank].window + lane.index * lane.layout.bytes();
+    return WindowLayout::milestone(lane.inbox(rank), which);
   }
 };
 
 struct Frame : Tables, Site {
   [[nodiscard]] FERRY_HD bool present(i32 rank) const { return !lane.masks() || !peers[rank].absent; }
-  [[nodiscard]] FERRY_HD const Header& header(i32 rank) const {
-    return lane.layout.header(lane.window, rank);
+  [[nodiscard]] FERRY_HD bool is_remote(i32 rank) const { return lane.spans_nodes() && peers[rank].remote; }
+
+  // As `milestone`, without a load from the device's memory.
+  [[nodiscard]] FERRY_HD u64& reached(Milestone which, i32 rank) const {
+    return WindowLayout::milestone(peers[rank].in, which);
   }
+  [[nodiscard]] FERRY_HD const WindowLayout::Notice& notice(i32 rank) const {
+    return WindowLayout::notice(peers[rank].in);
+  }
+  [[nodiscard]] FERRY_HD const Header& header(i32 rank) const { return notice(rank).header; }
   // A masked rank may be writing its own at this moment.
   [[nodiscard]] FERRY_HD Offer offer(i32 rank) const {
-    return is_masked(lane, rank) ? Offer{} : lane.layout.offer(lane.window, rank);
+    return is_masked(lane, rank) ? Offer{} : notice(rank).offer;
   }
-  [[nodiscard]] FERRY_HD Counts counts(i32 rank) const { return lane.layout.counts(lane.window, rank); }
+  [[nodiscard]] FERRY_HD Counts counts(i32 rank) const { return lane.layout.counts(peers[rank].in); }
+
+  // Hands `bytes` of an outbox at `data` to their reader, by a flag that follows them.
+  template <class Idler>
+  FERRY_HD void signal(i32 rank, u64& flag, u64 value, const void* data, i32 bytes,
+                       Haste haste = Haste::now) const {
+    if (is_remote(rank)) {
+      post(*lane.parcels, *lane.tickets,
+           {static_cast<const byte*>(data), &flag, value, static_cast<u32>(bytes), 0}, haste);
+    } else {
+      store_release(flag, value);
+      Idler::wake(lane.peers[rank].window);
+    }
+  }
 };
 
 // Which of a call's two roles run together.

@@ -12,7 +12,9 @@ template <class Crew>
 FERRY_HD Frame enter(Crew& crew, const Lane& lane, Errand errand, i32 experts) {
   const Frame frame{Tables(crew.tables(), lane.ranks, experts), {lane, errand, lane.state->sequence + 1}};
   for (const i32 rank : by_thread(crew, lane.ranks)) {
-    frame.peers[rank].window = frame.window_of(rank);
+    frame.peers[rank].in = lane.inbox(rank);
+    frame.peers[rank].out = lane.outbox(rank);
+    if (lane.spans_nodes()) frame.peers[rank].remote = lane.is_remote(rank);
     frame.peers[rank].pool = lane.peers[rank].pool;
   }
   return frame;
@@ -40,8 +42,14 @@ FERRY_HD bool await_previous_call(Crew& crew, const Frame& frame, i32 tokens = 0
   return await_ranks(crew, frame, Milestone::finished, frame.sequence - 1, FERRY_WAIT_FOR(previous_call));
 }
 
-// `write(window)` leaves something in every rank's window; then the flag follows. The barrier puts whatever
-// else the crew wrote under the same release.
+// The bytes from `first` up to `end`.
+struct Run {
+  const void* first = nullptr;
+  const void* end = nullptr;
+};
+
+// `write(notice)` leaves something in every outbox and says where; then the flag follows. The barrier puts
+// whatever else the crew wrote under the same release.
 template <class Crew, class Write>
 FERRY_HD void announce(Crew& crew, const Frame& frame, Milestone milestone, Write write) {
   const Lane& lane = frame.lane;
@@ -50,27 +58,39 @@ FERRY_HD void announce(Crew& crew, const Frame& frame, Milestone milestone, Writ
   crew.sync();
   for (const i32 rank : by_thread(crew, lane.ranks)) {
     if (is_masked(lane, rank)) continue;
-    byte* const window = frame.peers[rank].window;
-    write(window);
-    store_release(lane.layout.milestone(window, milestone, lane.rank), value);
-    Crew::Idler::wake(window);
+    byte* const box = frame.peers[rank].out;
+    const Run run = write(WindowLayout::notice(box));
+    frame.signal<typename Crew::Idler>(
+        rank, WindowLayout::milestone(box, milestone), value, run.first,
+        static_cast<i32>(static_cast<const byte*>(run.end) - static_cast<const byte*>(run.first)));
   }
 }
 
 template <class Crew>
-FERRY_HD void publish(Crew& crew, const Frame& frame, const Header& header, const Offer& offer) {
-  const Lane& lane = frame.lane;
-  announce(crew, frame, Milestone::headed, [&](byte* window) {
-    lane.layout.header(window, lane.rank) = header;
-    if (!header.offer_follows) lane.layout.offer(window, lane.rank) = offer;
+FERRY_HD void announce(Crew& crew, const Frame& frame, Milestone milestone) {
+  announce(crew, frame, milestone, [](WindowLayout::Notice&) { return Run{}; });
+}
+
+// The crew has written `counts` words of counts, or the reason for a bad argument.
+template <class Crew>
+FERRY_HD void publish(Crew& crew, const Frame& frame, const Header& header, const Offer& offer,
+                      i32 counts = 0) {
+  announce(crew, frame, Milestone::headed, [&](WindowLayout::Notice& notice) {
+    notice.header = header;
+    Run run{&notice.header, reinterpret_cast<i32*>(&notice + 1) + counts};
+    if (header.offer_follows) return run;
+    notice.offer = offer;
+    run.first = header.status == Status::bad_argument ? static_cast<void*>(&notice.reason) : &notice.offer;
+    return run;
   });
 }
 
 template <class Crew>
 FERRY_HD void publish_offer(Crew& crew, const Frame& frame, const Offer& offer) {
-  const Lane& lane = frame.lane;
-  announce(crew, frame, Milestone::offered,
-           [&](byte* window) { lane.layout.offer(window, lane.rank) = offer; });
+  announce(crew, frame, Milestone::offered, [&](WindowLayout::Notice& notice) {
+    notice.offer = offer;
+    return Run{offer.withdrawn ? static_cast<void*>(&notice.reason) : &notice.offer, &notice.header};
+  });
 }
 
 // The header of a call that follows a route.
@@ -116,7 +136,7 @@ FERRY_HD bool refuse_if(Crew& crew, const Frame& frame, Wrong wrong, Describe de
 
 FERRY_HD void describe_reason(const Frame& frame, i32 rank, Report& report) {
   report.problem = Problem::bad_argument;
-  frame.lane.layout.reason(frame.lane.window, rank).copy_to(report.reason);
+  frame.notice(rank).reason.copy_to(report.reason);
 }
 
 FERRY_HD void describe_status(const Frame& frame, i32 rank, Report& report) {
@@ -165,7 +185,7 @@ FERRY_HD bool await_headers(Crew& crew, const Frame& frame, Output waits) {
   bool ok = true;
   for (const i32 rank : by_thread(crew, frame.lane.ranks)) {
     u64 waited = 0;
-    const auto read = [&] { return load_acquire(frame.milestone(Milestone::headed, rank)); };
+    const auto read = [&] { return load_acquire(frame.reached(Milestone::headed, rank)); };
     ok = ok &&
          await<Idler>(frame, FERRY_WAIT_FOR(header), rank, Heading::of(frame.sequence).word, read, &waited);
     if (frame.lane.masks()) frame.peers[rank].absent = ok && is_absent(frame, rank);
@@ -194,14 +214,15 @@ FERRY_HD Outcome compare_headers(Crew& crew, const Frame& frame, Output waits = 
   return refused ? Outcome::refused : Outcome::ok;
 }
 
-// Rows that were not sent ahead go in place where that is on offer.
-FERRY_HD Way way_between(bool ahead, bool in_place) {
+// Rows that were not sent ahead go in place where that is on offer, inside a node.
+FERRY_HD Way way_with(const Frame& frame, i32 peer, bool ahead, bool in_place) {
   if (ahead) return Way::ahead;
+  if (frame.is_remote(peer)) return Way::networked;
   return in_place ? Way::direct : Way::streamed;
 }
 
 FERRY_HD Way way_from(const Frame& frame, i32 sender, bool in_place) {
-  return way_between(frame.present(sender) && frame.header(sender).ahead, in_place);
+  return way_with(frame, sender, frame.present(sender) && frame.header(sender).ahead, in_place);
 }
 
 // True in the last crew to leave the launch, which then sees what all the others did.
@@ -228,7 +249,7 @@ FERRY_HD void call_off(Crew& crew, const Frame& frame) {
     if (mailbox.refusals[last].sequence != frame.sequence)
       post_refusal(frame, culprit, [](Report& report) { report.problem = Problem::called_off; });
   }
-  announce(crew, frame, Milestone::refused, [](byte*) {});
+  announce(crew, frame, Milestone::refused);
 }
 
 // What has become of the launch, for the last crew to leave it. A barrier.
@@ -243,7 +264,7 @@ FERRY_HD Outcome conclude(Crew& crew, const Frame& frame, Outcome own) {
 // Ends the call: this rank will read nothing more of it, so the peers may write the next.
 template <class Crew>
 FERRY_HD void finish(Crew& crew, const Frame& frame) {
-  announce(crew, frame, Milestone::finished, [](byte*) {});
+  announce(crew, frame, Milestone::finished);
   if (crew.thread() == 0) frame.lane.state->sequence = frame.sequence;
   if (is_scribe(crew)) frame.lane.state->log.end(frame.sequence, Crew::Idler::now_ns());
 }

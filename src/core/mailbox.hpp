@@ -14,7 +14,8 @@ enum class Problem : u8 {
   mismatch,
   too_many_tokens,
   overflow,
-  called_off
+  called_off,
+  nonsense
 };
 
 struct Report {

@@ -20,7 +20,7 @@ FERRY_HD void mask(const Site& site, const TimeoutReport& report, Cause cause, i
   if (!claim(lane.standings[lost].masked, mark.word)) return;
   store_relaxed(lane.standings[lane.rank].heard_ns, now);
   for (const i32 rank : below(lane.ranks))
-    store_release(lane.layout.mask(lane.peers[rank].window, lane.rank, lost), mark.word);
+    lane.tell(rank, lane.layout.mask(lane.peers[rank].out, lost), mark.word);
   if (lost == lane.rank) return;
 
   Loss& loss = lane.losses[lost];
@@ -47,8 +47,7 @@ class Inquiry {
   // False: the call is over for this rank.
   [[nodiscard]] FERRY_HD bool goes_on() const {
     if (load_relaxed<Scope::rank>(*lane_.halted) != 0) return false;
-    for (const i32 rank : below(lane_.ranks))
-      store_relaxed(lane_.layout.word(lane_.peers[rank].window, Word::pulse, lane_.rank), stretch_.now);
+    pulse();
     if (stretch_.waited() >= kSuspiciousNs) store_relaxed(lane_.mailbox->waiting, 1U);
     if (is_left_out() || is_called_off()) return false;
     if (is_unmet()) return bides_its_time();
@@ -67,12 +66,22 @@ class Inquiry {
     return stretch_.checked > time ? stretch_.checked - time : 0;
   }
 
+  // Thousands of warps may be waiting, and one is enough.
+  FERRY_HD void pulse() const {
+    constexpr u64 kPulseEveryNs = 4'000'000;
+    if (!raise_to(lane_.standings[lane_.rank].pulse, stretch_.now / kPulseEveryNs)) return;
+    for (const i32 rank : below(lane_.ranks)) {
+      if (!is_masked(lane_, rank))
+        lane_.tell(rank, lane_.layout.word(lane_.peers[rank].out, Word::pulse), stretch_.now);
+    }
+  }
+
   [[nodiscard]] FERRY_HD TimeoutReport report_of(i32 culprit) const {
     return {site_.sequence, site_.errand, stall_, culprit, stretch_.now - stretch_.since, limit_};
   }
 
   [[nodiscard]] FERRY_HD bool has_masked(i32 witness, i32 rank) const {
-    const Mark mark{load_acquire(lane_.layout.mask(lane_.peers[lane_.rank].window, witness, rank))};
+    const Mark mark{load_acquire(lane_.layout.mask(lane_.peers[witness].in, rank))};
     // This rank may have slept through several eras.
     return rank == lane_.rank ? mark.since(era_) : mark.in(era_);
   }
@@ -161,7 +170,7 @@ class Inquiry {
   // A rank that is only stuck behind another has a pulse, in whichever lane it waits.
   [[nodiscard]] FERRY_HD u64 silence_of(i32 rank) const {
     Standing& standing = lane_.standings[rank];
-    const u64 pulse = load_relaxed(lane_.layout.word(lane_.peers[lane_.rank].window, Word::pulse, rank));
+    const u64 pulse = load_relaxed(lane_.layout.word(lane_.peers[rank].in, Word::pulse));
     if (pulse != load_acquire(standing.pulse)) {
       store_relaxed(standing.heard_ns, stretch_.now);
       store_release(standing.pulse, pulse);

@@ -11,9 +11,10 @@ namespace ferry::core {
 
 // How the rows of one rank reach another.
 enum class Way : u8 {
-  ahead,     // through the whole ring, which they fit: the sender waits neither for headers nor for credits
-  streamed,  // through the start of the ring, again and again
-  direct,    // in place, while only the notes cross the ring
+  ahead,      // through the whole ring, which they fit: the sender waits neither for headers nor for credits
+  streamed,   // through the start of the ring, again and again
+  direct,     // in place, while only the notes cross the ring
+  networked,  // to another node: through the whole ring, again and again
 };
 
 // A dispatch's note is this, then a `Pick` for each of the token's picks, then the piece's share of the
@@ -67,6 +68,7 @@ class Format {
                   static_cast<u32>(note_offset)};
     };
     rings_[static_cast<int>(Way::ahead)] = ring_of(window.ring_bytes(), slot, row_part);
+    rings_[static_cast<int>(Way::networked)] = ring(Way::ahead);
     rings_[static_cast<int>(Way::streamed)] = ring_of(window.streaming_bytes(), slot, row_part);
     // A short ring of notes stays in the cache and keeps the senders in step. The whole one costs 9% on an
     // H100.
@@ -95,7 +97,7 @@ class Format {
  private:
   i32 row_bytes_ = 0, scales_ = 0;
   i32 pieces_ = 1, piece_bytes_ = 0, piece_scales_ = 0, note_bytes_ = 0;
-  Ring rings_[3];
+  Ring rings_[4];
 };
 
 // The parts of a dispatch's note.

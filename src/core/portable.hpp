@@ -15,6 +15,13 @@
 #define FERRY_COLD [[gnu::cold]] inline
 #endif
 
+// True in the kernels of cuda/lean.cu. Device code is not linked across files, so they redefine nothing.
+#if defined(FERRY_LEAN) && defined(__CUDA_ARCH__)
+#define FERRY_IS_LEAN true
+#else
+#define FERRY_IS_LEAN false
+#endif
+
 // For a loop whose loads should be in flight together.
 #ifdef __CUDA_ARCH__
 #define FERRY_PRAGMA(text) _Pragma(#text)
@@ -107,6 +114,13 @@ FERRY_HD u64 raise_once(u64& word, u64 base, u64 offer) {
   if (seen < base && atomic.compare_exchange_strong(seen, base + offer, atomics::memory_order_acq_rel))
     return offer;
   return seen - base;
+}
+
+// True for the one caller that raises the word.
+FERRY_HD bool raise_to(u64& word, u64 value) {
+  const AtomicRef<u64, Scope::rank> atomic(word);
+  u64 seen = atomic.load(atomics::memory_order_relaxed);
+  return seen < value && atomic.compare_exchange_strong(seen, value, atomics::memory_order_relaxed);
 }
 
 // An ordinary store, of a word that need not stay in the cache.

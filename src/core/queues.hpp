@@ -101,7 +101,11 @@ class QueueWalk {
       if (tried == open_) return false;
     }
     current_.next += current_.stride;
-    if (current_.next >= current_.end && --open_ > 0) current_ = waiting_[open_ - 1];
+    if (current_.next >= current_.end) {
+      if (--open_ > 0) current_ = waiting_[open_ - 1];
+    } else if (frame_.lane.spans_nodes() && !alone()) {
+      rotate();  // Streams that keep in step fill neighboring slots, which cross as one write.
+    }
     return true;
   }
 

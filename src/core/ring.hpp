@@ -63,12 +63,12 @@ FERRY_HD Leg outgoing(const Frame& frame, const Format& format, i32 rank, i32 pi
   const u32 index = piece * peer.messages_out + message;
   const u32 lap = index / ring.slots;
   const u32 slot = index - lap * ring.slots;
-  byte* const place = lane.layout.ring(peer.window, lane.rank) + i64{slot} * ring.slot_bytes;
+  byte* const place = lane.layout.ring(peer.out) + i64{slot} * ring.slot_bytes;
   // The first lap needs no credit: the peer has finished the lane's previous call.
   return {.row = peer.way_out == Way::direct ? nullptr : place,
           .note = place + ring.note_offset,
-          .gate = lap == 0 ? nullptr : lane.layout.freed(lane.window, rank, slot),
-          .signal = lane.layout.filled(peer.window, lane.rank, slot),
+          .gate = lap == 0 ? nullptr : lane.layout.freed(peer.in, slot),
+          .signal = lane.layout.filled(peer.out, slot),
           .lap = lap,
           .rank = rank,
           .reuse = peer.way_out == Way::direct ? Reuse::none : Reuse::soon};
@@ -81,12 +81,12 @@ FERRY_HD Leg incoming(const Frame& frame, const Format& format, i32 rank, i32 pi
   const u32 index = piece * peer.messages_in + message;
   const u32 lap = index / ring.slots;
   const u32 slot = index - lap * ring.slots;
-  byte* const place = lane.layout.ring(lane.window, rank) + i64{slot} * ring.slot_bytes;
+  byte* const place = lane.layout.ring(peer.in) + i64{slot} * ring.slot_bytes;
   const bool reused = index + ring.slots < format.pieces() * peer.messages_in;
   return {.row = peer.way_in == Way::direct ? nullptr : place,
           .note = place + ring.note_offset,
-          .gate = lane.layout.filled(lane.window, rank, slot),
-          .signal = reused ? lane.layout.freed(peer.window, lane.rank, slot) : nullptr,
+          .gate = lane.layout.filled(peer.in, slot),
+          .signal = reused ? lane.layout.freed(peer.out, slot) : nullptr,
           .lap = lap,
           .rank = rank};
 }
@@ -135,13 +135,16 @@ class Legs {
   }
 
   // Tells each receiver that its message is whole, and counts the bytes that crossed.
-  FERRY_HD void deliver(i32 row_bytes, i32 scale_bytes, i32 note_bytes) const {
+  FERRY_HD void deliver(const Format& format, i32 row_bytes, i32 scale_bytes) const {
+    const i32 note_bytes = format.note_bytes();
     agent_.mover().flush();
     for (const i32 i : by_lane(agent_, size_)) {
       const Leg& leg = legs_[i];
       if (leg.signal == nullptr) continue;
-      store_release(*leg.signal, flag_value(frame_.sequence, leg.lap));
-      Agent::Idler::wake(frame_.peers[leg.rank].window);
+      // Whole slots go to another node, so that neighbors make one write.
+      frame_.signal<typename Agent::Idler>(leg.rank, *leg.signal, flag_value(frame_.sequence, leg.lap),
+                                           leg.row, static_cast<i32>(format.ring(Way::networked).slot_bytes),
+                                           Haste::later);
       if (leg.rank == frame_.lane.rank) continue;
       LinkCounters& link = frame_.lane.traffic[leg.rank];
       if (leg.row != nullptr) add_relaxed<u64>(link.sent, row_bytes + scale_bytes);
@@ -166,8 +169,11 @@ class Legs {
 
   FERRY_HD static void credit(Agent& agent, const Frame& frame, const Leg& leg) {
     if (leg.signal == nullptr) return;
-    agent.mover().credit(*leg.signal, flag_value(frame.sequence, leg.lap));
-    Agent::Idler::wake(frame.peers[leg.rank].window);
+    const u64 value = flag_value(frame.sequence, leg.lap);
+    if (frame.is_remote(leg.rank))
+      return frame.signal<typename Agent::Idler>(leg.rank, *leg.signal, value, nullptr, 0, Haste::later);
+    agent.mover().credit(*leg.signal, value);
+    Agent::Idler::wake(frame.lane.peers[leg.rank].window);
   }
 
  private:

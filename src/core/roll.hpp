@@ -7,7 +7,7 @@ namespace ferry::core {
 
 // The rank is out from the next call of the first lane.
 FERRY_HD void mask_as_asked(const Lane& lane, i32 rank) {
-  const u64 next = load_acquire(lane.layout.milestone(lane.window, Milestone::finished, lane.rank)) + 1;
+  const u64 next = load_acquire(WindowLayout::milestone(lane.inbox(lane.rank), Milestone::finished)) + 1;
   const Site site{lane, {Operation::unknown, Layout::compact, false}, next};
   const TimeoutReport report{next, site.errand, {FERRY_WAIT_FOR(membership), lane.rank, 0, 0}, rank, 0, 0};
   if (rank == lane.rank) return drop_out(site, report);

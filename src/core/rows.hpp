@@ -146,4 +146,20 @@ FERRY_HD bool refuse_overflow(Crew& crew, const DispatchCall& call, const Frame&
       });
 }
 
+// The proxy has checked another node's counts, as far as it can without knowing where the experts are. A
+// token with no pick here would get an origin that has no room.
+template <class Crew>
+FERRY_HD bool refuse_nonsense(Crew& crew, const DispatchCall& call, const Frame& frame) {
+  const auto has_more_tokens_than_picks = [&](i32 rank) {
+    const i32 first = call.reader.seating.first_seat(frame.lane.rank);
+    i32 picks = 0;
+    for (const i32 seat : Indices(first, first + call.local_experts, 1))
+      picks += frame.counts(rank).picks_of(seat);
+    return frame.peers[rank].ledger.tokens_from > picks;
+  };
+  return frame.lane.spans_nodes() &&
+         refuse_if(crew, frame, has_more_tokens_than_picks,
+                   [](i32, Report& report) { report.problem = Problem::nonsense; });
+}
+
 }  // namespace ferry::core

@@ -78,7 +78,7 @@ FERRY_HD bool await_ranks(Crew& crew, const Frame& frame, Milestone milestone, u
   bool ok = true;
   for (const i32 rank : by_thread(crew, frame.lane.ranks)) {
     if (!ok || !matters(rank)) continue;
-    u64& flag = frame.milestone(milestone, rank);
+    u64& flag = frame.reached(milestone, rank);
     ok = await<typename Crew::Idler>(frame, wait, rank, expected, [&] { return load_acquire(flag); });
   }
   return !crew.any(!ok);
@@ -102,9 +102,13 @@ FERRY_HD bool await_blocks(Crew& crew, const Frame& frame, u32& counter, u32 blo
 template <class Agent, class... Roles>
 FERRY_HD void play(Agent& agent, const Frame& frame, Roles&... roles) {
   Patience<typename Agent::Idler> patience(frame);
-  while ((!roles.done() || ...)) {
-    bool progress = false;
+  const auto hand_over = [&] {
+    if (frame.lane.spans_nodes()) nudge(*frame.lane.parcels);
+  };
+  for (bool progress = false; (!roles.done() || ...);) {
+    const bool before = std::exchange(progress, false);
     ((progress |= !roles.done() && roles.step()), ...);
+    if (before && !progress) hand_over();
     if (progress) {
       patience.reset();
     } else if (agent.vote(patience.pause()) != 0) {
@@ -117,6 +121,7 @@ FERRY_HD void play(Agent& agent, const Frame& frame, Roles&... roles) {
       if (agent.vote((ends(roles) || ...)) != 0) return;
     }
   }
+  hand_over();
 }
 
 }  // namespace ferry::core

@@ -1,5 +1,7 @@
-// The layout of one lane's part of a window. Each entry has one writer: the rank that indexes it.
+// The memory through which ranks reach each other. Each entry has one writer.
 #pragma once
+
+#include <utility>
 
 #include "core/header.hpp"
 #include "core/route.hpp"
@@ -42,6 +44,9 @@ struct Heading {
   [[nodiscard]] Operation operation() const { return static_cast<Operation>(word % kOperations); }
 };
 
+// A *box* holds all that one rank writes for another in one lane. The writer calls it its outbox, and the
+// reader its inbox. Inside a node they are the same memory: a rank's window is a bell, and then for each rank
+// of its node a box for each lane. Between nodes, the proxies copy one to the other.
 class WindowLayout {
  public:
   static constexpr i64 kLine = 128;
@@ -49,29 +54,27 @@ class WindowLayout {
   // Holds the largest token of a combine in which every row travels: kMaxPicks slots with a note each.
   static constexpr i64 kMinRingBytes = 32 << 10;
 
+  // In this order, so that whatever a rank announces is one run of bytes. The counts follow.
+  struct Notice {
+    Reason reason;
+    Offer offer;
+    Header header;
+  };
+
   WindowLayout() = default;
 
-  // Rings and their flags take `staging` bytes, or what the smallest rings need. A call that streams uses
-  // only the first `streaming` bytes of each ring, so that its rows stay in cache.
+  // A lane's rings and their flags take `staging` bytes, or what the smallest rings need. A call that streams
+  // inside a node uses only the first `streaming` bytes of each ring, so that its rows stay in cache.
   WindowLayout(i32 ranks, i64 staging, i64 streaming, bool masks = false) : ranks_(ranks) {
     const i64 slots = staging / ranks / (kMinSlotBytes + 2 * i64{sizeof(u64)});
     ring_bytes_ = slots * kMinSlotBytes < kMinRingBytes ? kMinRingBytes : slots * kMinSlotBytes;
     streaming_bytes_ = streaming < ring_bytes_ ? streaming : ring_bytes_;
-    count_bytes_ = round_up<i64>(Counts::size(ranks, kMaxExperts) * i64{sizeof(i32)}, kLine);
-    const auto section = [&](i64 bytes_a_rank) {
-      const i64 start = bytes_;
-      bytes_ += round_up(bytes_a_rank * ranks, kLine);
-      return start;
-    };
-    milestones_ = section(static_cast<i64>(Milestone::count) * i64{sizeof(u64)});
-    headers_ = section(sizeof(Header));
-    offers_ = section(sizeof(Offer));
-    reasons_ = section(sizeof(Reason));
+    const auto section = [&](i64 size) { return std::exchange(bytes_, bytes_ + round_up(size, kLine)); };
+    section(i64{sizeof(Notice)} + Counts::size(ranks, kMaxExperts) * i64{sizeof(i32)});
     roll_ = section(masks ? (ranks + static_cast<i64>(Word::count)) * i64{sizeof(u64)} : 0);
-    counts_ = section(count_bytes_);
     filled_ = section(max_slots() * i64{sizeof(u64)});
     freed_ = section(max_slots() * i64{sizeof(u64)});
-    rings_ = section(ring_bytes_);
+    ring_ = section(ring_bytes_);
   }
 
   // The `staging` that gives each ring `ring_bytes`.
@@ -79,60 +82,45 @@ class WindowLayout {
     return ranks * ceil_div(ring_bytes, kMinSlotBytes) * (kMinSlotBytes + 2 * i64{sizeof(u64)});
   }
 
-  [[nodiscard]] FERRY_HD i64 bytes() const { return bytes_; }
+  [[nodiscard]] FERRY_HD i64 box_bytes() const { return bytes_; }
   [[nodiscard]] FERRY_HD i64 ring_bytes() const { return ring_bytes_; }
   [[nodiscard]] FERRY_HD i64 streaming_bytes() const { return streaming_bytes_; }
   [[nodiscard]] FERRY_HD i64 max_slots() const { return ring_bytes_ / kMinSlotBytes; }
 
-  // A word on which the window's owner sleeps, if it is a CPU.
+  // A word on which the window's owner sleeps, if it is a CPU. It has the first line to itself.
   [[nodiscard]] FERRY_HD static u32& bell(byte* window) { return *at<u32>(window, 0); }
+  // Where the boxes of the node's rank number `place` start.
+  [[nodiscard]] i64 boxes_of(i32 place, i32 lanes) const { return kLine + i64{place} * lanes * bytes_; }
 
-  [[nodiscard]] FERRY_HD u64& milestone(byte* window, Milestone which, i32 rank) const {
-    return at<u64>(window, milestones_)[static_cast<i32>(which) * ranks_ + rank];
+  [[nodiscard]] FERRY_HD static u64& milestone(byte* box, Milestone which) {
+    return at<u64>(box, 0)[static_cast<i32>(which)];
   }
-  [[nodiscard]] FERRY_HD Header& header(byte* window, i32 rank) const {
-    return at<Header>(window, headers_)[rank];
+  [[nodiscard]] FERRY_HD static Notice& notice(byte* box) { return *at<Notice>(box, kLine); }
+  [[nodiscard]] FERRY_HD Counts counts(byte* box) const {
+    return {at<i32>(box, kLine + sizeof(Notice)), ranks_};
   }
-  [[nodiscard]] FERRY_HD Offer& offer(byte* window, i32 rank) const {
-    return at<Offer>(window, offers_)[rank];
+  // These two serve all lanes, and are used in the first lane's box.
+  [[nodiscard]] FERRY_HD u64& word(byte* box, Word which) const {
+    return at<u64>(box, roll_)[static_cast<i32>(which)];
   }
-  [[nodiscard]] FERRY_HD Reason& reason(byte* window, i32 rank) const {
-    return at<Reason>(window, reasons_)[rank];
-  }
-  [[nodiscard]] FERRY_HD Counts counts(byte* window, i32 rank) const {
-    return {at<i32>(window, counts_ + rank * count_bytes_), ranks_};
-  }
-  // These two serve all lanes, and are used in the first lane's part.
-  [[nodiscard]] FERRY_HD u64& word(byte* window, Word which, i32 rank) const {
-    return at<u64>(window, roll_)[static_cast<i32>(which) * ranks_ + rank];
-  }
-  // The `Mark` with which `witness` has masked `rank`.
-  [[nodiscard]] FERRY_HD u64& mask(byte* window, i32 witness, i32 rank) const {
-    return (&word(window, Word::count, 0))[witness * ranks_ + rank];
-  }
-  // In the receiver's window: `sender` has filled the slot.
-  [[nodiscard]] FERRY_HD u64* filled(byte* window, i32 sender, u32 slot) const {
-    return at<u64>(window, filled_) + sender * max_slots() + slot;
-  }
-  // In the sender's window: `receiver` is done with the slot.
-  [[nodiscard]] FERRY_HD u64* freed(byte* window, i32 receiver, u32 slot) const {
-    return at<u64>(window, freed_) + receiver * max_slots() + slot;
-  }
-  [[nodiscard]] FERRY_HD byte* ring(byte* window, i32 sender) const {
-    return window + rings_ + sender * ring_bytes_;
-  }
+  // The `Mark` with which the writer has masked `rank`.
+  [[nodiscard]] FERRY_HD u64& mask(byte* box, i32 rank) const { return (&word(box, Word::count))[rank]; }
+  // The writer has filled this slot of its ring.
+  [[nodiscard]] FERRY_HD u64* filled(byte* box, u32 slot) const { return at<u64>(box, filled_) + slot; }
+  // The writer is done with this slot of the ring that goes the other way.
+  [[nodiscard]] FERRY_HD u64* freed(byte* box, u32 slot) const { return at<u64>(box, freed_) + slot; }
+  [[nodiscard]] FERRY_HD byte* ring(byte* box) const { return box + ring_; }
 
  private:
   template <class T>
-  FERRY_HD static T* at(byte* window, i64 offset) {
-    return reinterpret_cast<T*>(window + offset);
+  FERRY_HD static T* at(byte* box, i64 offset) {
+    return reinterpret_cast<T*>(box + offset);
   }
 
   i32 ranks_ = 0;
-  i64 ring_bytes_ = 0, streaming_bytes_ = 0, count_bytes_ = 0;
-  i64 milestones_ = 0, headers_ = 0, offers_ = 0, reasons_ = 0, roll_ = 0, counts_ = 0, filled_ = 0,
-      freed_ = 0, rings_ = 0;
-  i64 bytes_ = kLine;  // the bell has the first line to itself
+  i64 ring_bytes_ = 0, streaming_bytes_ = 0;
+  i64 roll_ = 0, filled_ = 0, freed_ = 0, ring_ = 0;
+  i64 bytes_ = kLine;  // the milestones have the first line
 };
 
 }  // namespace ferry::core

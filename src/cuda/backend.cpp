@@ -49,6 +49,11 @@ class CudaBackend final : public backend::Backend {
     return hardware;
   }
 
+  [[nodiscard]] std::string pci_address() const override {
+    return fmt::format("{:04x}:{:02x}:{:02x}.0", properties_.pciDomainID, properties_.pciBusID,
+                       properties_.pciDeviceID);
+  }
+
   [[nodiscard]] std::vector<Link> links() const override { return {Link::gpu_peer, Link::pinned_host}; }
 
   [[nodiscard]] backend::Capacity capacity(Link link, i32 sharing) const override {
@@ -85,7 +90,7 @@ class CudaBackend final : public backend::Backend {
 
   void peek(std::span<u64> to, u64* from) override {
     const OnDevice guard(ordinal_);
-    check(cudaMemcpyAsync(to.data(), from, to.size_bytes(), cudaMemcpyDeviceToHost, own_stream_.get()),
+    check(cudaMemcpyAsync(to.data(), from, to.size_bytes(), cudaMemcpyDefault, own_stream_.get()),
           "copy memory");
     check(cudaStreamSynchronize(own_stream_.get()), "copy memory");
   }

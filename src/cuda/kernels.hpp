@@ -12,8 +12,8 @@ struct Kernel {
 
 Kernel dispatch_kernel(bool bulk);
 Kernel combine_kernel(bool bulk);
-// With bulk copies, and without masking. Code that a small call jumps over still costs it time: a seventh of
-// a decode dispatch, in this case.
+// With bulk copies, and without masking or the network. Code that a small call jumps over still costs it
+// time: masking alone adds a seventh to a decode dispatch.
 Kernel lean_dispatch_kernel();
 Kernel lean_combine_kernel();
 Kernel bare_kernel();

@@ -17,15 +17,17 @@ bool aligned(i64 bytes, const Arrays&... arrays) {
          0;
 }
 
+bool is_plain(const core::Lane& lane) { return !lane.masks() && !lane.spans_nodes(); }
+
 // Rings, outputs and rows on offer are aligned if the size of a row is.
 Kernel kernel_for(const core::DispatchCall& call, bool bulk) {
   const core::Shape& shape = call.header.shape;
   bulk = bulk && aligned(shape.row_bytes | shape.source_bytes(), call.rows);
-  return bulk && !call.lane.masks() ? lean_dispatch_kernel() : dispatch_kernel(bulk);
+  return bulk && is_plain(call.lane) ? lean_dispatch_kernel() : dispatch_kernel(bulk);
 }
 Kernel kernel_for(const core::CombineCall& call, bool bulk) {
   bulk = bulk && aligned(call.header.shape.row_bytes, call.rows, call.out, call.biases[0], call.biases[1]);
-  return bulk && !call.lane.masks() ? lean_combine_kernel() : combine_kernel(bulk);
+  return bulk && is_plain(call.lane) ? lean_combine_kernel() : combine_kernel(bulk);
 }
 Kernel kernel_for(const core::BareCall& /*call*/, bool /*bulk*/) { return bare_kernel(); }
 Kernel kernel_for(const core::ScatterCall& call) {

@@ -1,5 +1,5 @@
-// The two large kernels again, for a group that does not mask.
-#define FERRY_NEVER_MASKS
+// The two large kernels again, for a group of one node that does not mask.
+#define FERRY_LEAN
 
 #include "core/combine.hpp"
 #include "core/dispatch.hpp"

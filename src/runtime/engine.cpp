@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/environment.hpp"
 #include "runtime/messages.hpp"
 #include "runtime/register.hpp"
 
@@ -22,7 +23,7 @@ void check_membership(const Membership& membership) {
 }  // namespace
 
 Engine::Engine(Membership membership, GroupOptions options, const MakeBackend& make_backend)
-    : membership_(std::move(membership)), options_(std::move(options)) {
+    : membership_(std::move(membership)), options_(with_environment(std::move(options))) {
   check_membership(membership_);
   if (!options_.log) options_.log = log_to_standard_error;
 
@@ -31,6 +32,8 @@ Engine::Engine(Membership membership, GroupOptions options, const MakeBackend& m
   } else {
     roster_.emplace(rank(), gather(membership_, [&] { return open_device(make_backend); }));
     connect();
+    if (roster_->spans_nodes())
+      network_.emplace(membership_, *roster_, *backend_, layout(), addresses(rank()).window, options_);
     together(membership_, [&] {
       equip();
       if (door_) register_self();
@@ -63,6 +66,11 @@ void Engine::connect_as_replacement(Roster::Card card) {
   cards.reserve(others.size());
   for (const Registration& other : others) cards.push_back(&other == &lost ? card : other.card);
   roster_.emplace(rank(), std::move(cards));
+  if (roster_->spans_nodes()) {
+    throw InvalidArgument(
+        fmt::format("ferry: rank {}: a replacement needs all ranks of its group on its own node", rank()),
+        rank());
+  }
   fabric_.emplace(membership_, *roster_, *backend_, lost.link, lost.streaming_bytes);
   equip();
 
@@ -91,7 +99,7 @@ void Engine::equip() {
   pool_.emplace(*backend_, *fabric_, (*roster_)[rank()].pool_bytes,
                 [this](std::string_view line) { log(line); });
   lanes_.emplace(rank(), options_.lanes);
-  watchdog_.emplace(rank(), mail_, roster_->processes(),
+  watchdog_.emplace(rank(), mail_, Lookout(*roster_, rank(), network_ ? &network_->proxy() : nullptr),
                     Recorder(*backend_, (*roster_)[0].nonce, lane(0), options_.lanes), options_);
   if (!masks()) return;
   start_era(0);
@@ -135,6 +143,7 @@ void Engine::make_state() {
   const std::size_t traffic = section(sizeof(core::LinkCounters) * ranks());
   const std::size_t picks = section(sizeof(u64) * kMaxExperts);
   const std::size_t halted = section(sizeof(u32));
+  const std::size_t tickets = section(sizeof(core::Tickets));
   const std::size_t standings = section(masks() ? sizeof(core::Standing) * ranks() : 0);
   const std::size_t attendance = section(masks() ? sizeof(u64) * ranks() * options_.lanes : 0);
   const std::size_t zeros = section(masks() ? core::kZeroBytes : 0);
@@ -148,6 +157,7 @@ void Engine::make_state() {
   traffic_ = reinterpret_cast<core::LinkCounters*>(state_->base() + traffic);
   expert_picks_ = reinterpret_cast<u64*>(state_->base() + picks);
   halted_ = reinterpret_cast<u32*>(state_->base() + halted);
+  tickets_ = reinterpret_cast<core::Tickets*>(state_->base() + tickets);
   if (masks()) {
     standings_ = reinterpret_cast<core::Standing*>(state_->base() + standings);
     attendance_ = reinterpret_cast<u64*>(state_->base() + attendance);
@@ -155,7 +165,7 @@ void Engine::make_state() {
   }
 
   std::vector<core::Addresses> table(ranks());
-  for (i32 peer = 0; peer < ranks(); ++peer) table[peer] = fabric_->addresses(peer);
+  for (i32 peer = 0; peer < ranks(); ++peer) table[peer] = this->addresses(peer);
   backend_->copy(addresses_, table.data(), std::span(table).size_bytes());
 }
 
@@ -216,7 +226,7 @@ core::Lane Engine::lane(i32 index) const {
           .rank = rank(),
           .ranks = ranks(),
           .layout = layout(),
-          .window = fabric_->addresses(rank()).window + index * layout().bytes(),
+          .window = fabric_->window(),
           .peers = addresses_,
           .state = lane_states_ + index,
           .halted = halted_,
@@ -228,11 +238,21 @@ core::Lane Engine::lane(i32 index) const {
           .standings = standings_,
           .attendance = masks() ? attendance_ + i64{index} * ranks() : nullptr,
           .losses = mail_.losses.data(),
-          .zeros = zeros_};
+          .zeros = zeros_,
+          .parcels = network_ ? &network_->queue() : nullptr,
+          .tickets = tickets_};
+}
+
+core::Addresses Engine::addresses(i32 peer) const {
+  return roster_->same_node(peer, rank()) ? fabric_->addresses(peer) : network_->addresses(peer);
+}
+
+void Engine::tell(i32 peer, u64& flag, u64 value) {
+  roster_->same_node(peer, rank()) ? backend_->poke(flag, value) : network_->proxy().post(flag, value);
 }
 
 MemoryUse Engine::memory() const {
-  MemoryUse use{.staging = fabric_->window_bytes() + state_bytes_};
+  MemoryUse use{.staging = fabric_->window_bytes() + state_bytes_ + (network_ ? network_->bytes() : 0)};
   pool_->report(use);
   return use;
 }
@@ -249,16 +269,17 @@ void Engine::reset() {
     }
     return sequences;
   });
+  if (network_) together(membership_, [&] { network_->proxy().flush(); });
   together(membership_, [&] {
     for (i32 index = 0; index < options_.lanes; ++index) {
       u64 sequence = 0;
       for (const Sequences& sequences : reached) sequence = std::max(sequence, sequences.at(index) + 1);
-      const std::vector<u64> finished(ranks(), sequence);
       backend_->copy(&lane_states_[index].sequence, &sequence, sizeof sequence);
-      backend_->copy(&layout().milestone(lane(index).window, core::Milestone::finished, 0), finished.data(),
-                     std::span(finished).size_bytes());
-      backend_->zero(&layout().milestone(lane(index).window, core::Milestone::halted, 0),
-                     sizeof(u64) * ranks());
+      for (i32 peer = 0; peer < ranks(); ++peer) {
+        byte* const box = addresses(peer).in + index * layout().box_bytes();
+        backend_->poke(core::WindowLayout::milestone(box, core::Milestone::finished), sequence);
+        backend_->poke(core::WindowLayout::milestone(box, core::Milestone::halted), 0);
+      }
     }
     resume();
   });
@@ -277,7 +298,7 @@ bool Engine::admit(i32 rank) {
   fabric_->replace_window(rank, arrival->window);
   const core::Addresses addresses = fabric_->addresses(rank);
   backend_->copy(addresses_ + rank, &addresses, sizeof addresses);
-  watchdog_->watch(rank, roster_->process_of(arrival->process));
+  watchdog_->watch(rank, arrival->process);
   return true;
 }
 

@@ -3,6 +3,7 @@
 
 #include "runtime/door.hpp"
 #include "runtime/lanes.hpp"
+#include "runtime/network.hpp"
 #include "runtime/pool.hpp"
 #include "runtime/watchdog.hpp"
 
@@ -43,12 +44,19 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // A lane as the back end sees it.
   [[nodiscard]] core::Lane lane(i32 index) const;
 
+  [[nodiscard]] const Roster& roster() const { return *roster_; }
+  [[nodiscard]] std::optional<NetworkCard> network_card() const {
+    return network_ ? std::optional(network_->card()) : std::nullopt;
+  }
+  [[nodiscard]] core::Addresses addresses(i32 peer) const;
+  // As `core::Lane::tell`, from the host and with the device idle.
+  void tell(i32 peer, u64& flag, u64 value);
+
   [[nodiscard]] MemoryUse memory() const;
   // Collective.
   void reset();
 
   [[nodiscard]] const Eras& eras() const { return eras_; }
-  [[nodiscard]] byte* window_of(i32 rank) const { return fabric_->addresses(rank).window; }
   [[nodiscard]] bool reaches(i32 rank) const { return fabric_->reaches(rank); }
   [[nodiscard]] bool has_replacement(i32 rank) const { return door_ && door_->has_knocked(rank); }
   // These two need the device to be idle. Maps the window that has come for a rank, if one has.
@@ -79,6 +87,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::unique_ptr<backend::Backend> backend_;
   std::optional<Roster> roster_;
   std::optional<Fabric> fabric_;
+  std::optional<Network> network_;
   std::optional<Door> door_;
   Eras eras_;
   std::atomic<bool> send_has_waited_ = false;
@@ -96,6 +105,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   core::Standing* standings_ = nullptr;
   u64* attendance_ = nullptr;
   byte* zeros_ = nullptr;
+  core::Tickets* tickets_ = nullptr;
 
   std::shared_ptr<backend::Region> mail_memory_;
   Mail mail_;

@@ -4,7 +4,7 @@ namespace ferry::runtime {
 
 Fabric::Fabric(const Membership& membership, const Roster& roster, backend::Backend& backend, Link link,
                std::chrono::milliseconds timeout)
-    : backend_(backend), rank_(membership.rank), link_(link), areas_(membership.ranks) {
+    : roster_(roster), backend_(backend), rank_(membership.rank), link_(link), areas_(membership.ranks) {
   const i32 ranks = membership.ranks;
   struct Introduction {
     Contact contact;
@@ -13,19 +13,21 @@ Fabric::Fabric(const Membership& membership, const Roster& roster, backend::Back
   };
   const std::vector<Introduction> peers = gather(membership, [&] {
     courier_.emplace(rank_);
-    make_window(roster, ranks);
+    make_window();
     return Introduction{courier_->contact(), &areas_[rank_],
                         backend.capacity(link, roster.sharing()).streaming_bytes};
   });
 
+  i32 most_neighbors = 1;
+  for (i32 rank = 0; rank < ranks; ++rank) most_neighbors = std::max(most_neighbors, roster.neighbors(rank));
   i64 streaming = INT64_MAX;
   for (const Introduction& peer : peers) streaming = std::min(streaming, peer.streaming_bytes);
-  lay_out(roster[rank_], ranks, streaming / ranks);
+  lay_out(streaming / most_neighbors);
 
   together(membership, [&] {
     std::vector<Courier::Neighbor> neighbors;
     for (i32 rank = 0; rank < ranks; ++rank) {
-      if (rank == rank_) continue;
+      if (rank == rank_ || !roster.same_node(rank, rank_)) continue;
       // Threads share the mappings themselves, which also lets ThreadSanitizer follow the protocol.
       areas_[rank] = roster.in_this_process(rank) ? *peers[rank].areas : reserve(roster[rank].pool_bytes, {});
       if (!roster.in_this_process(rank)) neighbors.push_back({rank, peers[rank].contact});
@@ -46,10 +48,10 @@ Fabric::Fabric(const Membership& membership, const Roster& roster, backend::Back
 
 Fabric::Fabric(const Membership& membership, const Roster& roster, backend::Backend& backend, Link link,
                i64 streaming_bytes)
-    : backend_(backend), rank_(membership.rank), link_(link), areas_(membership.ranks) {
+    : roster_(roster), backend_(backend), rank_(membership.rank), link_(link), areas_(membership.ranks) {
   courier_.emplace(rank_);
-  make_window(roster, membership.ranks);
-  lay_out(roster[rank_], membership.ranks, streaming_bytes);
+  make_window();
+  lay_out(streaming_bytes);
   const Areas stand_in{reserve(0, {}).window, nullptr, true};
   stand_in.window->back(0, window_bytes_);
   for (Areas& areas : areas_) {
@@ -57,9 +59,11 @@ Fabric::Fabric(const Membership& membership, const Roster& roster, backend::Back
   }
 }
 
-void Fabric::lay_out(const Roster::Card& card, i32 ranks, i64 streaming_bytes) {
-  layout_ = {ranks, static_cast<i64>(card.staging_bytes / card.lanes), streaming_bytes, card.masks};
-  window_bytes_ = round_up<std::size_t>(layout_.bytes() * card.lanes, backend::kGranule);
+void Fabric::lay_out(i64 streaming_bytes) {
+  const Roster::Card& card = roster_[rank_];
+  layout_ = {roster_.ranks(), static_cast<i64>(card.staging_bytes / card.lanes), streaming_bytes, card.masks};
+  window_bytes_ =
+      round_up<std::size_t>(layout_.boxes_of(roster_.neighbors(rank_), card.lanes), backend::kGranule);
 }
 
 Fabric::Areas Fabric::reserve(u64 pool_bytes, std::span<const i32> devices) const {
@@ -69,16 +73,12 @@ Fabric::Areas Fabric::reserve(u64 pool_bytes, std::span<const i32> devices) cons
           pooled ? backend_.reserve(link_, pool_bytes, devices) : nullptr};
 }
 
-void Fabric::make_window(const Roster& roster, i32 ranks) {
-  const Roster::Card& card = roster[rank_];
-  lay_out(card, ranks, 0);
-  areas_[rank_] = reserve(card.pool_bytes, roster.sibling_devices());
+void Fabric::make_window() {
+  lay_out(0);
+  areas_[rank_] = reserve(roster_[rank_].pool_bytes, roster_.sibling_devices());
   window_memory_ = areas_[rank_].window->back(0, window_bytes_);
-  // Rings are left alone: their pages may never be touched.
-  for (i32 lane = 0; lane < card.lanes && link_ == Link::gpu_peer; ++lane) {
-    byte* const part = areas_[rank_].window->base() + lane * layout_.bytes();
-    backend_.zero(part, layout_.ring(part, 0) - part);
-  }
+  // The host's memory starts as zeros, and its pages may never be touched.
+  if (link_ == Link::gpu_peer) backend_.zero(areas_[rank_].window->base(), window_bytes_);
 }
 
 void Fabric::replace_window(i32 rank, const os::Descriptor& memory) {
@@ -89,7 +89,10 @@ void Fabric::replace_window(i32 rank, const os::Descriptor& memory) {
 
 core::Addresses Fabric::addresses(i32 rank) const {
   const Areas& areas = areas_[rank];
-  return {areas.window->base(), areas.pool ? areas.pool->base() : nullptr};
+  const i32 lanes = roster_[rank_].lanes;
+  return {areas_[rank_].window->base() + layout_.boxes_of(roster_.place_of(rank), lanes),
+          areas.window->base() + layout_.boxes_of(roster_.place_of(rank_), lanes), areas.window->base(),
+          areas.pool ? areas.pool->base() : nullptr};
 }
 
 }  // namespace ferry::runtime

@@ -1,4 +1,4 @@
-// Every rank's window and pool, mapped into this one.
+// The window and pool of every rank of a node, mapped into this one.
 #pragma once
 
 #include "runtime/courier.hpp"
@@ -23,6 +23,8 @@ class Fabric {
   [[nodiscard]] Link link() const { return link_; }
   [[nodiscard]] const core::WindowLayout& layout() const { return layout_; }
   [[nodiscard]] std::size_t window_bytes() const { return window_bytes_; }
+  [[nodiscard]] byte* window() const { return areas_[rank_].window->base(); }
+  // Of a rank of this node.
   [[nodiscard]] core::Addresses addresses(i32 rank) const;
 
   // This rank's pool, with no memory behind it yet. Null if there is none.
@@ -37,10 +39,11 @@ class Fabric {
   };
 
   // Makes this rank's window, with its flags at zero.
-  void make_window(const Roster& roster, i32 ranks);
-  void lay_out(const Roster::Card& card, i32 ranks, i64 streaming_bytes);
+  void make_window();
+  void lay_out(i64 streaming_bytes);
   [[nodiscard]] Areas reserve(u64 pool_bytes, std::span<const i32> devices) const;
 
+  const Roster& roster_;
   backend::Backend& backend_;
   i32 rank_;
   Link link_;

@@ -124,6 +124,8 @@ void Group::rejoin(std::span<const int> ranks, bool wait) { runtime::rejoin(engi
 int Group::rank() const { return engine().rank(); }
 int Group::ranks() const { return engine().ranks(); }
 Link Group::link() const { return engine().link(); }
+std::vector<int> Group::nodes() const { return engine().roster().nodes(); }
+std::optional<NetworkCard> Group::network_card() const { return engine().network_card(); }
 int Group::default_sms() const { return engine().default_sms(); }
 int Group::max_sms() const { return engine().capacity().fair_share; }
 MemoryUse Group::memory() const { return engine().memory(); }

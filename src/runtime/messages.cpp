@@ -78,6 +78,8 @@ std::string deed(const Report& report) {
              "again";
     case Problem::called_off:
       return "turned the call down over a rank that has been masked since";
+    case Problem::nonsense:
+      return "sent counts that do not add up; check its memory and its network";
     case Problem::mismatch:
       return mismatch(report);
     case Problem::too_many_tokens:

@@ -19,6 +19,7 @@ Json json_of(const Timeout& failure, const TimeoutRecord& record) {
   for (const MissingRank& rank : record.missing) {
     missing.push_back({{"rank", rank.rank},
                        {"liveness", name_of(rank.liveness)},
+                       {"node", rank.node},
                        {"victim", rank.victim},
                        {"activity", rank.activity},
                        {"counter", rank.counter},

@@ -154,25 +154,25 @@ class Rejoiner {
 
   void tell_all(Word word, u64 value) const {
     for (i32 peer = 0; peer < engine_.ranks(); ++peer)
-      engine_.backend().poke(engine_.layout().word(engine_.window_of(peer), word, me_), value);
+      engine_.tell(peer, engine_.layout().word(engine_.addresses(peer).out, word), value);
   }
 
   void publish() const {
-    backend::Backend& backend = engine_.backend();
     const core::WindowLayout& layout = engine_.layout();
     for (i32 peer = 0; peer < engine_.ranks(); ++peer) {
       for (i32 rank = 0; rank < engine_.ranks(); ++rank) {
-        if (out_[rank]) backend.poke(layout.mask(engine_.window_of(peer), me_, rank), mark().word);
+        if (out_[rank]) engine_.tell(peer, layout.mask(engine_.addresses(peer).out, rank), mark().word);
       }
     }
     for (i32 peer = 0; peer < engine_.ranks(); ++peer) {
-      byte* const window = engine_.window_of(peer);
+      byte* const boxes = engine_.addresses(peer).out;
       // The first lane last, since it tells the era.
       for (i32 lane = engine_.options().lanes - 1; lane >= 0; --lane) {
-        backend.poke(layout.milestone(window + lane * layout.bytes(), core::Milestone::finished, me_),
+        byte* const box = boxes + lane * layout.box_bytes();
+        engine_.tell(peer, core::WindowLayout::milestone(box, core::Milestone::finished),
                      era_ * core::kCallsAnEra);
       }
-      if (!outsider_ && !out_[peer]) backend.poke(layout.word(window, Word::invitation, me_), era_);
+      if (!outsider_ && !out_[peer]) engine_.tell(peer, layout.word(boxes, Word::invitation), era_);
     }
   }
 

@@ -8,9 +8,11 @@
 #include <condition_variable>
 #include <memory>
 #include <mutex>
+#include <numeric>
 
 #include "core/portable.hpp"
 #include "os/socket.hpp"
+#include "runtime/environment.hpp"
 
 namespace ferry {
 namespace {
@@ -25,7 +27,8 @@ void check_rank(int rank, int ranks) {
 
 [[noreturn]] void throw_missing(int rank, int missing, bool gone, milliseconds timeout) {
   const std::string prefix = fmt::format("ferry: rank {}: rendezvous failed: rank {}", rank, missing);
-  if (gone) throw SystemError(prefix + " has left, or was started with another number of ranks", missing);
+  if (gone)
+    throw SystemError(prefix + " has left, or was started with another token or number of ranks", missing);
   throw Timeout(
       fmt::format("{} did not arrive within {:g} s", prefix, static_cast<double>(timeout.count()) / 1e3),
       missing);
@@ -36,17 +39,42 @@ std::span<byte> bytes_of(T& value) {
   return std::as_writable_bytes(std::span(&value, 1));
 }
 
+class Token {
+ public:
+  Token() = default;
+  explicit Token(std::string_view given) {
+    constexpr std::size_t kShortest = 16;
+    const std::string text = runtime::token_of(given);
+    if (text.size() < kShortest || text.size() > letters_.size()) {
+      throw InvalidArgument(fmt::format(
+          "ferry: rendezvous: the token has {} characters; give all ranks the same {} to {}, as in "
+          "FERRY_TOKEN=$(openssl rand -hex 16)",
+          text.size(), kShortest, letters_.size()));
+    }
+    text.copy(letters_.data(), letters_.size());
+  }
+
+  // In a time that does not tell where they differ.
+  [[nodiscard]] bool matches(const Token& other) const {
+    return std::inner_product(letters_.begin(), letters_.end(), other.letters_.begin(), 0, std::bit_or(),
+                              std::bit_xor()) == 0;
+  }
+
+ private:
+  std::array<char, 128> letters_{};
+};
+
 class Star {
  public:
-  Star(std::string_view text, int rank, int ranks, milliseconds timeout)
-      : rank_(rank), ranks_(ranks), timeout_(timeout), sockets_(rank == 0 ? ranks : 1) {
+  Star(std::string_view text, int rank, int ranks, milliseconds timeout, const Token& token)
+      : rank_(rank), ranks_(ranks), timeout_(timeout), token_(token), sockets_(rank == 0 ? ranks : 1) {
     const os::Address address = os::Address::parse(text);
     if (rank == 0) {
       admit(os::listen_at(address));
     } else {
       sockets_[0] = os::connect_to(address, os::Clock::now() + timeout);
       if (!sockets_[0]) throw_missing(rank, 0, false, timeout);
-      Greeting greeting{kMagic, rank, ranks};
+      Greeting greeting{kMagic, rank, ranks, token};
       ask(bytes_of(greeting), {});
     }
   }
@@ -65,12 +93,13 @@ class Star {
   }
 
  private:
-  static constexpr u64 kMagic = 0x0100'0079'7272'6566;  // "ferry", and the version of this exchange
+  static constexpr u64 kMagic = 0x0200'0079'7272'6566;  // "ferry", and the version of this exchange
 
   struct Greeting {
     u64 magic;
     i32 rank;
     i32 ranks;
+    Token token;
   };
   // Rank 0 tells the others whom it missed, so that they all name the same rank.
   struct Verdict {
@@ -107,8 +136,8 @@ class Star {
     Greeting greeting{};
     if (os::receive_all(socket, bytes_of(greeting), os::Clock::now() + milliseconds(500)) ==
             os::Transfer::done &&
-        greeting.magic == kMagic && greeting.ranks == ranks_ && greeting.rank > 0 && greeting.rank < ranks_ &&
-        !sockets_[greeting.rank]) {
+        greeting.magic == kMagic && token_.matches(greeting.token) && greeting.ranks == ranks_ &&
+        greeting.rank > 0 && greeting.rank < ranks_ && !sockets_[greeting.rank]) {
       sockets_[greeting.rank] = std::move(socket);
     }
   }
@@ -140,6 +169,7 @@ class Star {
   int rank_;
   int ranks_;
   milliseconds timeout_;
+  Token token_;
   std::vector<os::Descriptor> sockets_;  // on rank 0 by rank, and elsewhere the one to rank 0
 };
 
@@ -177,9 +207,10 @@ class Table {
 
 }  // namespace
 
-Membership rendezvous(std::string_view address, int rank, int ranks, milliseconds timeout) {
+Membership rendezvous(std::string_view address, int rank, int ranks, milliseconds timeout,
+                      std::string_view token) {
   check_rank(rank, ranks);
-  const auto star = std::make_shared<Star>(address, rank, ranks, timeout);
+  const auto star = std::make_shared<Star>(address, rank, ranks, timeout, Token(token));
   return {rank, ranks,
           [star](std::span<const byte> mine, std::span<byte> all) { star->all_gather(mine, all); }};
 }

@@ -32,10 +32,15 @@ Roll::Roll(const Engine& engine)
       finished_(ranks_),
       words_(ranks_ * static_cast<int>(core::Word::count)),
       marks_(ranks_ * ranks_) {
-  const core::Lane lane = engine.lane(0);
-  engine.backend().peek(finished_, &lane.layout.milestone(lane.window, core::Milestone::finished, 0));
-  engine.backend().peek(words_, &lane.layout.word(lane.window, core::Word::pulse, 0));
-  engine.backend().peek(marks_, &lane.layout.mask(lane.window, 0, 0));
+  constexpr auto kWords = static_cast<std::size_t>(core::Word::count);
+  for (std::size_t rank = 0; rank < ranks_; ++rank) {
+    byte* const box = engine.addresses(static_cast<i32>(rank)).in;
+    backend::Backend& backend = engine.backend();
+    backend.peek(std::span(finished_).subspan(rank, 1),
+                 &core::WindowLayout::milestone(box, core::Milestone::finished));
+    backend.peek(std::span(words_).subspan(rank * kWords, kWords), &engine.layout().word(box, core::Word{}));
+    backend.peek(std::span(marks_).subspan(rank * ranks_, ranks_), &engine.layout().mask(box, 0));
+  }
 }
 
 void check_masks(const Engine& engine, std::string_view action, std::span<const int> ranks) {

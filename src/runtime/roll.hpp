@@ -12,7 +12,7 @@ class Roll {
 
   [[nodiscard]] u64 era_of(i32 rank) const { return core::era_of(finished_[rank]); }
   [[nodiscard]] u64 word(core::Word which, i32 rank) const {
-    return words_[static_cast<int>(which) * ranks_ + rank];
+    return words_[rank * static_cast<int>(core::Word::count) + static_cast<int>(which)];
   }
   [[nodiscard]] core::Mark mark(i32 witness, i32 rank) const { return {marks_[witness * ranks_ + rank]}; }
 

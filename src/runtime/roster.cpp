@@ -13,8 +13,6 @@ void check_option(const char* name, auto value, decltype(value) least, decltype(
 
 // In words that follow the name of the rank that has `card`. Empty if they agree.
 std::string disagreement(const Roster::Card& card, const Roster::Card& other, std::string_view other_name) {
-  if (card.process.boot != other.process.boot)
-    return fmt::format("is on another machine than {}; a group lives on one", other_name);
   const auto settings = [](const Roster::Card& of) {
     return std::array<std::pair<std::string_view, std::string>, 4>{
         {{"device", of.device == Device::cpu ? "cpu" : "cuda"},
@@ -48,6 +46,8 @@ void check_options(const GroupOptions& options) {
 
 Roster::Card Roster::card_of(const GroupOptions& options, const backend::Backend& backend) {
   return {.process = os::Identity::mine(),
+          .host = Text<72>(options.node.empty() ? os::host_name() : options.node),
+          .node = options.node.empty() ? 0 : std::hash<std::string>()(options.node) | 1U,
           .hardware = backend.hardware(),
           .device = options.device,
           .force_host_windows = options.force_host_windows,
@@ -66,6 +66,7 @@ void Roster::check_replacement(i32 rank, const Card& card, const Card& lost) {
 }
 
 Roster::Roster(i32 rank, std::vector<Card> cards) : rank_(rank), cards_(std::move(cards)) {
+  find_nodes();
   for (i32 other = 1; other < std::ssize(cards_); ++other) {
     if (const std::string what = disagreement(cards_[other], cards_.front(), "rank 0"); !what.empty())
       throw InvalidArgument(fmt::format("ferry: rank {}: set-up failed: rank {} {}", rank, other, what),
@@ -73,9 +74,40 @@ Roster::Roster(i32 rank, std::vector<Card> cards) : rank_(rank), cards_(std::mov
   }
 }
 
+void Roster::find_nodes() {
+  std::vector<i32> firsts;
+  for (i32 rank = 0; rank < ranks(); ++rank) {
+    const Card& card = cards_[rank];
+    const auto first = std::ranges::find_if(firsts, [&](i32 other) {
+      return card.node == cards_[other].node &&
+             (card.node != 0 || card.process.is_beside(cards_[other].process));
+    });
+    nodes_.push_back(static_cast<int>(first - firsts.begin()));
+    if (first == firsts.end()) {
+      firsts.push_back(rank);
+    } else if (!card.process.is_beside(cards_[*first].process)) {
+      throw InvalidArgument(
+          fmt::format("ferry: rank {}: set-up failed: rank {} calls its node {}, as rank {} does on another "
+                      "machine or in another network namespace; see FERRY_NODE",
+                      rank_, rank, node_name(rank), *first),
+          rank);
+    }
+  }
+}
+
+i32 Roster::neighbors(i32 rank, i32 end) const {
+  return static_cast<i32>(std::count(nodes_.begin(), nodes_.begin() + std::min(end, ranks()), nodes_[rank]));
+}
+
+bool Roster::on_one_machine() const {
+  return std::ranges::all_of(cards_,
+                             [&](const Card& card) { return card.process.is_beside(cards_[0].process); });
+}
+
 i32 Roster::sharing() const {
   return static_cast<i32>(std::count_if(cards_.begin(), cards_.end(), [&](const Card& card) {
-    return card.hardware.identity == cards_[rank_].hardware.identity;
+    return card.process.boot == cards_[rank_].process.boot &&
+           card.hardware.identity == cards_[rank_].hardware.identity;
   }));
 }
 
@@ -94,13 +126,6 @@ std::vector<i32> Roster::sibling_devices() const {
 os::Process Roster::process_of(const os::Identity& identity) const {
   const bool visible = identity.pid_namespace == cards_[rank_].process.pid_namespace;
   return visible ? os::Process(identity.pid) : os::Process();
-}
-
-std::vector<os::Process> Roster::processes() const {
-  std::vector<os::Process> all;
-  all.reserve(cards_.size());
-  for (const Card& card : cards_) all.push_back(process_of(card.process));
-  return all;
 }
 
 std::vector<Link> Roster::links(const backend::Backend& backend) const {

@@ -12,6 +12,8 @@ class Roster {
  public:
   struct Card {
     os::Identity process;
+    Text<72> host;  // the name of its node, or else of its machine
+    u64 node;       // a hash of that first name, or 0
     backend::Hardware hardware;
     Device device;
     bool force_host_windows;
@@ -29,20 +31,35 @@ class Roster {
   Roster(i32 rank, std::vector<Card> cards);
 
   [[nodiscard]] const Card& operator[](i32 rank) const { return cards_[rank]; }
-  [[nodiscard]] bool in_this_process(i32 rank) const { return cards_[rank].process == cards_[rank_].process; }
+  [[nodiscard]] i32 ranks() const { return static_cast<i32>(cards_.size()); }
+  [[nodiscard]] bool in_this_process(i32 rank) const {
+    return same_node(rank, rank_) && cards_[rank].process == cards_[rank_].process;
+  }
+
+  [[nodiscard]] const std::vector<int>& nodes() const { return nodes_; }
+  [[nodiscard]] bool same_node(i32 a, i32 b) const { return nodes_[a] == nodes_[b]; }
+  [[nodiscard]] std::string_view node_name(i32 rank) const { return cards_[rank].host.view(); }
+  // The ranks below `end` on the node of `rank`.
+  [[nodiscard]] i32 neighbors(i32 rank, i32 end = core::kMaxRanks) const;
+  [[nodiscard]] i32 place_of(i32 rank) const { return neighbors(rank, rank); }
+  [[nodiscard]] bool spans_nodes() const { return neighbors(rank_) < ranks(); }
+  // Even if it plays several nodes.
+  [[nodiscard]] bool on_one_machine() const;
+
   // The ranks on this rank's device, itself included.
   [[nodiscard]] i32 sharing() const;
   // The other devices that ranks of this process use.
   [[nodiscard]] std::vector<i32> sibling_devices() const;
   [[nodiscard]] os::Process process_of(const os::Identity& identity) const;
-  // Every rank's. Call it while all are still in set-up.
-  [[nodiscard]] std::vector<os::Process> processes() const;
   // The links to try, in order.
   [[nodiscard]] std::vector<Link> links(const backend::Backend& backend) const;
 
  private:
+  void find_nodes();
+
   i32 rank_;
   std::vector<Card> cards_;
+  std::vector<int> nodes_;
 };
 
 void check_timeout(std::chrono::milliseconds timeout);

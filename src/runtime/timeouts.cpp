@@ -36,12 +36,25 @@ const Phase& phase_of(Awaited awaited) {
 
 double seconds(std::chrono::nanoseconds time) { return std::chrono::duration<double>(time).count(); }
 
+bool is_still(const Condition& condition) {
+  return condition.liveness == Liveness::stopped || condition.liveness == Liveness::unreachable;
+}
+
+std::string state_of(const Condition& condition) {
+  const std::string state = ferry::name_of(condition.liveness);
+  return condition.detail.empty() ? state : fmt::format("{} ({})", state, condition.detail);
+}
+
+std::string title_of(const MissingRank& missing) {
+  return fmt::format("rank {}{}{}", missing.rank, missing.node.empty() ? "" : " on ", missing.node);
+}
+
 std::string line_of(const MissingRank& missing) {
-  constexpr std::array<std::string_view, 4> kStates{"alive but late", "stopped", "dead",
-                                                    "alive or not, unknown"};
+  constexpr std::array<std::string_view, 5> kStates{"alive but late", "stopped", "dead",
+                                                    "alive or not, unknown", "unreachable"};
   const bool late = missing.liveness == Liveness::alive;
   return fmt::format(
-      "rank {} ({}{}; {}; {} is {}, expected {})", missing.rank, missing.victim ? "a victim, " : "",
+      "{} ({}{}; {}; {} is {}, expected {})", title_of(missing), missing.victim ? "a victim, " : "",
       missing.victim && late ? "alive" : kStates.at(static_cast<std::size_t>(missing.liveness)),
       missing.activity, missing.counter, missing.seen, missing.expected);
 }
@@ -49,12 +62,12 @@ std::string line_of(const MissingRank& missing) {
 class Inquest {
  public:
   Inquest(const core::TimeoutReport& report, i32 rank, std::span<const core::Sighting> sightings,
-          std::span<const Liveness> liveness, bool masks)
+          std::span<const Condition> conditions, bool masks)
       : report_(report),
         phase_(phase_of(report.stall.wait.awaited)),
         rank_(rank),
         sightings_(sightings),
-        liveness_(liveness),
+        conditions_(conditions),
         masks_(masks) {}
 
   [[nodiscard]] TimeoutRecord record(i32 lane) const {
@@ -85,13 +98,14 @@ class Inquest {
     if (report_.stall.wait.awaited == Awaited::membership)
       return awaited == rank_ ? "has masked itself" : fmt::format("has been masked by rank {}", awaited);
     const bool came_late = report_.stall.wait.awaited == Awaited::company;
-    if (liveness_[culprit_] == Liveness::dead)
-      return awaited == culprit_ && !came_late ? fmt::format("is dead, and {}", phase_.omission) : "is dead";
+    const std::string state = "is " + state_of(conditions_[culprit_]);
+    if (conditions_[culprit_].liveness == Liveness::dead)
+      return awaited == culprit_ && !came_late ? fmt::format("{}, and {}", state, phase_.omission) : state;
     if (came_late) return fmt::format("missed a deadline, and rank {} {}", awaited, phase_.omission);
-    const bool stopped = liveness_[culprit_] == Liveness::stopped;
-    std::string text = stopped ? "is stopped, and " : "";
+    const bool stopped = is_still(conditions_[culprit_]);
+    std::string text = stopped ? state + ", and " : "";
     if (awaited != culprit_) {
-      text = fmt::format("is {}, {} rank {} ", stopped ? "stopped" : "not responding",
+      text = fmt::format("{}, {} rank {} ", stopped ? state : "is not responding",
                          waits(awaited) || gave_up(awaited) ? "so" : "and", awaited);
     }
     text += phase_.omission;
@@ -114,10 +128,10 @@ class Inquest {
   // The kernel's choice, unless that is a rank that waits itself: then one may have been stopped as it
   // waited.
   [[nodiscard]] i32 find_culprit() const {
-    if (!waits(report_.culprit) || liveness_[report_.culprit] != Liveness::alive) return report_.culprit;
+    if (!waits(report_.culprit) || conditions_[report_.culprit].liveness != Liveness::alive)
+      return report_.culprit;
     for (i32 rank = 0; rank < std::ssize(sightings_); ++rank) {
-      if (liveness_[rank] == Liveness::stopped && finished(rank) < report_.sequence && !gave_up(rank))
-        return rank;
+      if (is_still(conditions_[rank]) && finished(rank) < report_.sequence && !gave_up(rank)) return rank;
     }
     return report_.culprit;
   }
@@ -141,8 +155,9 @@ class Inquest {
                       in_era(report_.sequence),
                       in_era(finished(rank)),
                       activity_of(rank),
-                      liveness_[rank],
-                      rank != culprit_ && (waits(rank) || gave_up(rank))};
+                      conditions_[rank].liveness,
+                      rank != culprit_ && (waits(rank) || gave_up(rank)),
+                      conditions_[rank].node};
     const core::Stall& stall = report_.stall;
     if (stall.wait.awaited >= Awaited::company || (rank != stall.rank && !lags(rank))) return entry;
     const u64 unit = phase_.of_all == Milestone::headed ? core::Heading::kOperations : 1;
@@ -164,7 +179,7 @@ class Inquest {
   const Phase& phase_;
   i32 rank_;
   std::span<const core::Sighting> sightings_;
-  std::span<const Liveness> liveness_;
+  std::span<const Condition> conditions_;
   bool masks_;  // Each loss then has a record of its own.
   i32 culprit_ = find_culprit();
 };
@@ -195,20 +210,20 @@ Timeout announcement(TimeoutRecord record, const std::string& call, const std::s
 }  // namespace
 
 Timeout timeout_of(const core::TimeoutReport& report, i32 rank, i32 lane,
-                   std::span<const core::Sighting> sightings, std::span<const Liveness> liveness,
+                   std::span<const core::Sighting> sightings, std::span<const Condition> conditions,
                    const GroupOptions& options) {
-  const Inquest inquest(report, rank, sightings, liveness, options.on_loss == OnLoss::mask);
+  const Inquest inquest(report, rank, sightings, conditions, options.on_loss == OnLoss::mask);
   const TimeoutRecord record = inquest.record(lane);
   return announcement(record, name_of_call(report.errand.operation, report.sequence, rank, lane),
                       inquest.cause(record), options);
 }
 
-Timeout timeout_of(const core::Loss& loss, i32 rank, i32 lane, Liveness liveness,
+Timeout timeout_of(const core::Loss& loss, i32 rank, i32 lane, const Condition& condition,
                    const GroupOptions& options) {
   const core::TimeoutReport& report = loss.report;
   // It says nothing of any other rank.
   const std::vector sightings(report.culprit + 1, loss.sighting);
-  const std::vector states(report.culprit + 1, liveness);
+  const std::vector states(report.culprit + 1, condition);
   const Inquest inquest(report, rank, sightings, states, true);
   TimeoutRecord record = inquest.record(lane);
   record.masked = true;
@@ -217,8 +232,8 @@ Timeout timeout_of(const core::Loss& loss, i32 rank, i32 lane, Liveness liveness
   if (loss.cause == core::Cause::followed) {
     cause =
         loss.witness == report.culprit ? "has dropped out" : fmt::format("was lost to rank {}", loss.witness);
-    if (liveness == Liveness::dead || liveness == Liveness::stopped)
-      cause = fmt::format("is {}, and {}", ferry::name_of(liveness), cause);
+    if (condition.liveness == Liveness::dead || is_still(condition))
+      cause = fmt::format("is {}, and {}", state_of(condition), cause);
   }
   return announcement(record, name_of_call(report.errand.operation, report.sequence, rank, lane), cause,
                       options);

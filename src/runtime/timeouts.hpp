@@ -4,15 +4,15 @@
 #include <span>
 
 #include "core/mailbox.hpp"
-#include "ferry/group.hpp"
+#include "runtime/lookout.hpp"
 
 namespace ferry::runtime {
 
-// `sightings` and `liveness` have an entry a rank.
+// `sightings` and `conditions` have an entry a rank.
 Timeout timeout_of(const core::TimeoutReport& report, i32 rank, i32 lane,
-                   std::span<const core::Sighting> sightings, std::span<const Liveness> liveness,
+                   std::span<const core::Sighting> sightings, std::span<const Condition> conditions,
                    const GroupOptions& options);
-Timeout timeout_of(const core::Loss& loss, i32 rank, i32 lane, Liveness liveness,
+Timeout timeout_of(const core::Loss& loss, i32 rank, i32 lane, const Condition& condition,
                    const GroupOptions& options);
 
 }  // namespace ferry::runtime

@@ -9,11 +9,11 @@
 
 namespace ferry::runtime {
 
-Watchdog::Watchdog(i32 rank, Mail mail, std::vector<os::Process> processes, const Recorder& recorder,
+Watchdog::Watchdog(i32 rank, Mail mail, Lookout lookout, const Recorder& recorder,
                    const GroupOptions& options)
     : rank_(rank),
       mail_(mail),
-      processes_(std::move(processes)),
+      lookout_(std::move(lookout)),
       recorder_(recorder),
       options_(options),
       ticker_(std::chrono::milliseconds(20), [this] {
@@ -76,10 +76,11 @@ void Watchdog::collect() {
     }
     if (core::load_relaxed(mailbox.lost) != 0) collect_losses(lane);
     if (timeout_ || core::load_acquire(mailbox.timed_out) == 0) continue;
-    std::vector<Liveness> liveness(processes_.size());
-    std::ranges::transform(processes_, liveness.begin(), &os::Process::liveness);
+    lookout_.await_news_of(mailbox.timeout.culprit);
+    std::vector<Condition> conditions(lookout_.ranks());
+    for (i32 rank = 0; rank < lookout_.ranks(); ++rank) conditions[rank] = lookout_.condition(rank);
     const Timeout& timeout =
-        timeout_.emplace(timeout_of(mailbox.timeout, rank_, lane, mail_.sightings, liveness, options_));
+        timeout_.emplace(timeout_of(mailbox.timeout, rank_, lane, mail_.sightings, conditions, options_));
     announce(timeout, [&] { dump_failure(timeout); });
     unthrown_since_ = Clock::now();
   }
@@ -94,20 +95,20 @@ void Watchdog::collect_losses(i32 lane) {
     core::store_relaxed(loss.mark, u64{0});
     if (loss.cause == core::Cause::asked) continue;
     const Timeout& masked =
-        last_loss_.emplace(timeout_of(loss, rank_, mark.lane(), processes_[rank].liveness(), options_));
+        last_loss_.emplace(timeout_of(loss, rank_, mark.lane(), lookout_.condition(rank), options_));
     announce(masked, [&] { dump_failure(masked); });
   }
 }
 
 Liveness Watchdog::liveness(i32 rank) {
   const std::lock_guard lock(mutex_);
-  return processes_[rank].liveness();
+  return lookout_.condition(rank).liveness;
 }
 
-void Watchdog::watch(i32 rank, const os::Process& process) {
+void Watchdog::watch(i32 rank, const os::Identity& process) {
   const std::lock_guard lock(mutex_);
   collect();
-  processes_[rank] = process;
+  lookout_.watch(rank, process);
   core::store_release(mail_.dead[rank], 0U);
 }
 
@@ -146,8 +147,8 @@ void Watchdog::look_for_deaths() {
     waiting = true;
   }
   if (!waiting) return;
-  for (std::size_t rank = 0; rank < processes_.size(); ++rank) {
-    if (processes_[rank].liveness() != Liveness::dead) continue;
+  for (i32 rank = 0; rank < lookout_.ranks(); ++rank) {
+    if (lookout_.condition(rank).liveness != Liveness::dead) continue;
     core::store_release(mail_.dead[rank], 1U);
     core::store_release(mail_.dead.back(), 1U);
   }

@@ -9,8 +9,8 @@
 
 #include "core/mailbox.hpp"
 #include "ferry/group.hpp"
-#include "os/process.hpp"
 #include "os/ticker.hpp"
+#include "runtime/lookout.hpp"
 #include "runtime/recorder.hpp"
 
 namespace ferry::runtime {
@@ -26,8 +26,7 @@ struct Mail {
 class Watchdog {
  public:
   // Its thread looks at the mailboxes, so that a program that only replays graphs hears of failures too.
-  Watchdog(i32 rank, Mail mail, std::vector<os::Process> processes, const Recorder& recorder,
-           const GroupOptions& options);
+  Watchdog(i32 rank, Mail mail, Lookout lookout, const Recorder& recorder, const GroupOptions& options);
 
   // Throws the timeout if there has been one.
   void throw_if_halted();
@@ -39,7 +38,7 @@ class Watchdog {
   [[nodiscard]] const Recorder& recorder() const { return recorder_; }
   [[nodiscard]] Liveness liveness(i32 rank);
   // The rank is another process from now on.
-  void watch(i32 rank, const os::Process& process);
+  void watch(i32 rank, const os::Identity& process);
   // With the timeout or else the last masked loss, if there has been one.
   std::filesystem::path dump(const std::filesystem::path& directory);
   // With no launch in flight.
@@ -58,7 +57,7 @@ class Watchdog {
 
   i32 rank_;
   Mail mail_;
-  std::vector<os::Process> processes_;
+  Lookout lookout_;
   Recorder recorder_;
   Clock::time_point next_look_;
   const GroupOptions& options_;

@@ -24,6 +24,8 @@ cpu_only = pytest.mark.skipif(ON_GPU, reason="does not depend on the device")
 
 def _be_rank(rank, count, store, body, report):
     try:
+        if size := os.environ.get("FERRY_TEST_NODE_SIZE"):
+            os.environ["FERRY_NODE"] = f"node-{rank // int(size)}"
         if ON_GPU:
             torch.cuda.set_device(rank % torch.cuda.device_count())
         dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=count)

@@ -42,6 +42,7 @@ class IsolatedBackend final : public backend::Backend {
   }
   void copy(void* to, const void* from, std::size_t bytes) override { std::memcpy(to, from, bytes); }
   void peek(std::span<u64>, u64*) override { ADD_FAILURE(); }
+  void poke(u64&, u64) override { ADD_FAILURE(); }
   void zero(void* to, std::size_t bytes) override { std::memset(to, 0, bytes); }
   [[nodiscard]] std::optional<std::string> foreign(const void*) const override { return std::nullopt; }
   std::shared_ptr<backend::Timeline> timeline(Stream) override { return nullptr; }

@@ -1,5 +1,6 @@
 """DeepEP's `ElasticBuffer` (2.1) and `EPBuffer` (2.5)."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from deep_ep._handle import EPHandle
 from deep_ep._transport import Transport, rows_of, wait_on_host
 from deep_ep.utils.event import EventHandle, EventOverlap
 from ferry import _core
-from ferry._engine import STREAMING_BYTES, kind_of
+from ferry._engine import STREAMING_BYTES, Engine, kind_of
 from ferry._route import experts_of, round_up
 from ferry._scales import ORDERS
 
@@ -24,13 +25,19 @@ Combined = tuple[torch.Tensor, torch.Tensor | None, EventOverlap]
 _COMPACT, _EXPANDED = _core.Layout.compact, _core.Layout.expanded
 
 
+def _domain_of(engine: Engine) -> tuple[int, int]:
+    return max(engine.nodes) + 1, engine.nodes.count(engine.nodes[engine.rank])
+
+
 def get_physical_domain_size(group: dist.ProcessGroup) -> tuple[int, int]:
-    """The machines of a group, and the ranks on each. A group lives on one."""
-    return 1, group.size()
+    """Collective. The nodes of a group, and the ranks on this one."""
+    with contextlib.closing(Engine(group, "cpu", staging_bytes=0, pool_bytes=0)) as engine:
+        return _domain_of(engine)
 
 
 def get_logical_domain_size(group: dist.ProcessGroup, allow_hybrid_mode: bool = True) -> tuple[int, int]:
-    return get_physical_domain_size(group)
+    """Rows go from rank to rank, as in DeepEP without its hybrid mode."""
+    return 1, group.size()
 
 
 @functools.lru_cache(maxsize=256, typed=True)
@@ -72,9 +79,9 @@ class _Buffer:
             timeout=min(chosen, default=None),
         )
         self.rank_idx = self.scaleup_rank_idx = self._transport.rank
-        self.num_ranks = self.num_scaleup_ranks = self.num_nvlink_ranks = self._transport.ranks
-        self.num_scaleout_ranks = self.num_rdma_ranks = 1
-        self.scaleout_rank_idx = 0
+        self.num_ranks = self.num_scaleup_ranks = self._transport.ranks
+        self.num_scaleout_ranks, self.scaleout_rank_idx = 1, 0
+        self.num_rdma_ranks, self.num_nvlink_ranks = _domain_of(self._transport)
 
     def destroy(self) -> None:
         self._transport.close()

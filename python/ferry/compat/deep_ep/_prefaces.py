@@ -7,6 +7,7 @@ ELASTIC = {"host": "Dispatch CPU wait: ", "": "DeepEP NVLink barrier timeout: "}
 
 BUFFER = {
     "host": "DeepEP error: CPU recv timeout: ",
+    "host, nodes": "DeepEP error: timeout (dispatch CPU): ",
     "": "DeepEP timeout check failed: ",
     "barrier": "Warning: DeepEP timeout for barrier, rank {rank}, dst_rank {culprit}: ",
     **{

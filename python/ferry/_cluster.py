@@ -1,0 +1,61 @@
+"""What `ferry doctor` does when a launcher runs it on every node: checked rows between each pair of ranks, timed."""
+
+import os
+import time
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+import ferry
+from ferry import _settings
+
+_ROWS, _ROW_BYTES = 2048, 8192
+
+
+def is_launched() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def _gigabytes_per_second(group: ferry.Group, source: int, target: int) -> float:
+    """Every rank takes part, and the figure is the target's."""
+    pattern = (torch.arange(_ROWS * _ROW_BYTES, device=group.device) % 251).byte().view(_ROWS, _ROW_BYTES)
+    x = pattern[: _ROWS * (group.rank == source)]
+    picks = torch.full((len(x), 1), target, device=group.device)
+    times = []
+    for _ in range(3):
+        group.barrier()
+        _wait_for(group)
+        start = time.perf_counter()
+        rows = group.dispatch(x, picks, num_experts=group.ranks).rows
+        _wait_for(group)
+        times.append(time.perf_counter() - start)
+    if group.rank == target and not torch.equal(rows, pattern):
+        raise ferry.Error(f"ferry: rank {target} got wrong rows from rank {source}", source)
+    return pattern.numel() / min(times) / 1e9
+
+
+def _wait_for(group: ferry.Group) -> None:
+    if group.device.type == "cuda":
+        torch.cuda.synchronize(group.device)
+    group.check()
+
+
+def matrix() -> Iterator[str]:
+    """Collective. Rank 0 gets the lines."""
+    dist.init_process_group("gloo")
+    on_gpu = _settings.on_gpu() and torch.cuda.is_available()
+    device = int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count() if on_gpu else None
+    with ferry.Group(device=device) as group:
+        ranks = range(group.ranks)
+        speeds = [[_gigabytes_per_second(group, source, target) for source in ranks] for target in ranks]
+        columns = [torch.empty(group.ranks) for _ in ranks]
+        dist.all_gather(columns, torch.tensor(speeds[group.rank]))
+        nodes = group.nodes
+    dist.destroy_process_group()
+    if os.environ["RANK"] != "0":
+        return
+    yield f"GB/s from each rank (down) to each (across), on {max(nodes) + 1} nodes; every byte came right"
+    yield " " * 16 + "".join(f"{target:>8}" for target in ranks)
+    for source in ranks:
+        yield f"node {nodes[source]:<3}rank {source:<3}" + "".join(f"{column[source]:8.2f}" for column in columns)

@@ -1,0 +1,62 @@
+// The queue through which a rank's calls hand their writes for other nodes to its proxy. It lies in host
+// memory.
+#pragma once
+
+#include "core/portable.hpp"
+
+namespace ferry::core {
+
+// Bytes of an outbox that are ready, if any, and the flag to set behind them.
+struct alignas(32) Parcel {
+  const byte* data;
+  u64* flag;
+  u64 value;
+  u32 bytes;
+  u32 ticket;  // Its place in the queue, plus 1. Released last.
+};
+
+struct ParcelQueue {
+  static constexpr u64 kParcels = 16 << 10;
+
+  alignas(128) u64 taken;
+  // A CPU calls this to have its parcels taken, and at the latest after `batch` of them. A GPU is polled, and
+  // outruns the network, which makes its batches.
+  alignas(128) void (*rouse)(void* proxy);
+  void* proxy;
+  u64 batch;
+  alignas(128) Parcel parcels[kParcels];
+};
+
+// The senders' side, in the device's own memory.
+struct Tickets {
+  u64 issued;
+  u64 taken;  // as last read: a GPU takes microseconds to ask the host
+};
+
+FERRY_HD void nudge([[maybe_unused]] const ParcelQueue& queue) {
+#ifndef __CUDA_ARCH__
+  queue.rouse(queue.proxy);
+#endif
+}
+
+// Whether the sender will `nudge` before it waits or ends.
+enum class Haste : bool { later, now };
+
+// The proxy takes parcels in the order of their tickets, whatever the network does. So this waits for no
+// peer.
+FERRY_HD void post(ParcelQueue& queue, Tickets& tickets, const Parcel& parcel, Haste haste) {
+  const u64 place = add_relaxed(tickets.issued, u64{1});
+  while (place >= load_acquire<Scope::rank>(tickets.taken) + ParcelQueue::kParcels) {
+    nudge(queue);
+    store_release(tickets.taken, load_acquire(queue.taken));
+  }
+  Parcel& entry = queue.parcels[place % ParcelQueue::kParcels];
+  entry.data = parcel.data;
+  entry.flag = parcel.flag;
+  entry.value = parcel.value;
+  entry.bytes = parcel.bytes;
+  store_release(entry.ticket, static_cast<u32>(place + 1));
+  if (haste == Haste::now || place % queue.batch == 0) nudge(queue);
+}
+
+}  // namespace ferry::core

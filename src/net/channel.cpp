@@ -1,0 +1,188 @@
+#include "net/channel.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "ferry/error.hpp"
+
+namespace ferry::net {
+namespace {
+
+// It is followed by its flags, and then by its pieces: each a range and its bytes.
+struct Manifest {
+  u32 writes;
+  u32 flags;
+  u32 pieces;
+  u32 applied;  // a receipt for the other direction
+};
+
+struct Flag {
+  u64 offset;
+  u64 value;
+};
+
+// Large enough to fill a link, and small enough that the first rows are not held up by the last.
+constexpr u64 kBatchBytes = 1 << 20;
+constexpr u32 kBatchFlags = 512;
+
+// Walks through the bytes of a manifest.
+class Sheet {
+ public:
+  explicit Sheet(byte* start) : start_(start) {}
+
+  [[nodiscard]] u64 used() const { return used_; }
+  [[nodiscard]] bool fits(u64 bytes) const { return bytes <= Berth::kManifestBytes - used_; }
+
+  byte* next(u64 bytes) {
+    if (!fits(bytes)) throw SystemError("a manifest that is too long");
+    return start_ + std::exchange(used_, used_ + round_up<u64>(bytes, 16));
+  }
+  template <class T>
+  void write(const T& value) {
+    std::memcpy(next(sizeof value), &value, sizeof value);
+  }
+  // A copy, since the peer could change it after it has been checked.
+  template <class T>
+  T read() {
+    T value;
+    std::memcpy(&value, next(sizeof value), sizeof value);
+    return value;
+  }
+
+ private:
+  byte* start_;
+  u64 used_ = 0;
+};
+
+}  // namespace
+
+void Channel::add(const Item& item) {
+  // So that pulses do not pile up for a peer that takes nothing.
+  if (item.bytes == 0 && !items_.empty() && items_.back().flag == item.flag) {
+    items_.back().value = item.value;
+  } else {
+    items_.push_back(item);
+  }
+}
+
+bool Channel::send(Wire& wire) {
+  bool posted = false;
+  for (;; posted = true) {
+    if (writes_.empty() && !items_.empty() && has_room()) pack(wire.max_write_bytes());
+    if (writes_.empty() || !wire.write(writes_.front())) break;
+    writes_.pop_front();
+  }
+  if (!word_due_) return posted;
+  const u64 place = berth_.spare_word();
+  if (!wire.write({peer_, berth_.out + place, berth_.offset_there + place, sizeof(u64),
+                   Immediate{me_, *word_due_, applied_}.word()})) {
+    return posted;
+  }
+  word_due_.reset();
+  reported_ = applied_;
+  return true;
+}
+
+void Channel::pack(u64 max_write_bytes) {
+  byte* const start = berth_.out + berth_.manifest(sent_);
+  Sheet sheet(start);
+  Manifest manifest{0, 0, 0, reported_ = applied_};
+  sheet.write(manifest);
+  ranges_.clear();
+  for (u64 bytes = 0; !items_.empty() && bytes < kBatchBytes && manifest.flags < kBatchFlags;
+       items_.pop_front()) {
+    const Item& item = items_.front();
+    bytes += item.bytes;
+    if (item.bytes > 0) ranges_.push_back({item.offset, item.bytes});
+    sheet.write(Flag{item.flag, item.value});
+    ++manifest.flags;
+  }
+
+  // Neighboring slots of a ring become one write.
+  std::ranges::sort(ranges_, {}, &Range::offset);
+  for (auto next = ranges_.begin(); next != ranges_.end();) {
+    Range run = *next++;
+    for (; next != ranges_.end() && next->offset == run.offset + run.bytes; ++next) run.bytes += next->bytes;
+    if (sheet.fits(sizeof run + run.bytes)) {
+      sheet.write(run);
+      std::memcpy(sheet.next(run.bytes), berth_.out + run.offset, run.bytes);
+      ++manifest.pieces;
+      continue;
+    }
+    for (u64 done = 0; done < run.bytes; done += max_write_bytes, ++manifest.writes)
+      queue({run.offset + done, std::min(max_write_bytes, run.bytes - done)}, Immediate::data);
+  }
+  Sheet(start).write(manifest);
+  queue({berth_.manifest(sent_), sheet.used()}, Immediate::manifest);
+  ++sent_;
+}
+
+void Channel::queue(Range range, Immediate::Kind kind) {
+  writes_.push_back({peer_, berth_.out + range.offset, berth_.offset_there + range.offset,
+                     static_cast<u32>(range.bytes), Immediate{me_, kind, sent_}.word()});
+}
+
+// Receipts overtake each other too.
+void Channel::confirm(u32 applied) {
+  const u32 more = (applied - confirmed_) % Immediate::kNumbers;
+  if (more <= sent_ - confirmed_) confirmed_ += more;
+}
+
+bool Channel::take(Immediate immediate) {
+  if (immediate.kind > Immediate::farewell) throw SystemError("a write of no known kind");
+  if (immediate.kind >= Immediate::receipt) {
+    confirm(immediate.number);
+    if (immediate.kind == Immediate::ping) say(Immediate::receipt);
+    peer_has_left_ |= immediate.kind == Immediate::farewell;
+    return false;
+  }
+  if ((immediate.number - applied_) % Immediate::kNumbers >= Berth::kBatches)
+    throw SystemError(
+        fmt::format("batch {} where {} was due", immediate.number, applied_ % Immediate::kNumbers));
+  Arrival& arrival = arrivals_.at(immediate.number % Berth::kBatches);
+  arrival.manifest |= immediate.kind == Immediate::manifest;
+  arrival.writes += immediate.kind == Immediate::data ? 1 : 0;
+
+  const u32 before = applied_;
+  while (apply_next()) ++applied_;
+  if (applied_ - reported_ >= Berth::kBatches / 2) say(Immediate::receipt);
+  return applied_ != before;
+}
+
+void Channel::check(Range range) const {
+  if (range.offset > berth_.box_bytes || range.bytes > berth_.box_bytes - range.offset) {
+    throw SystemError(
+        fmt::format("{} bytes for offset {} of a box of {}", range.bytes, range.offset, berth_.box_bytes));
+  }
+}
+
+bool Channel::apply_next() {
+  Arrival& arrival = arrivals_.at(applied_ % Berth::kBatches);
+  if (!arrival.manifest) return false;
+  Sheet sheet(berth_.in + berth_.manifest(applied_));
+  const auto manifest = sheet.read<Manifest>();
+  if (arrival.writes < manifest.writes) return false;
+  arrival = {};
+  confirm(manifest.applied);
+
+  Sheet flags = sheet;
+  sheet.next(u64{manifest.flags} * sizeof(Flag));
+  for (u32 i = 0; i < manifest.pieces; ++i) {
+    const auto piece = sheet.read<Range>();
+    check(piece);
+    std::memcpy(berth_.in + piece.offset, sheet.next(piece.bytes), piece.bytes);
+  }
+  for (u32 i = 0; i < manifest.flags; ++i) {
+    const auto flag = flags.read<Flag>();
+    check({flag.offset, sizeof(u64)});
+    if (flag.offset % sizeof(u64) != 0) throw SystemError(fmt::format("a flag at offset {}", flag.offset));
+    inspector_(berth_.in, flag.offset);
+    core::store_release(*reinterpret_cast<u64*>(berth_.in + flag.offset), flag.value);
+  }
+  return true;
+}
+
+}  // namespace ferry::net

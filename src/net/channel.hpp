@@ -1,0 +1,119 @@
+// One rank's traffic with one on another node: it makes an outbox here appear as an inbox there.
+//
+// Parcels go in *batches*. A batch is a few large writes and a *manifest*, which counts them, lists the
+// flags, and holds any small pieces itself. The receiver counts immediates, and sets the flags once the batch
+// is whole and every earlier one has been. So flags keep their order and follow their data, in whatever order
+// writes land.
+#pragma once
+
+#include <array>
+#include <deque>
+#include <span>
+#include <vector>
+
+#include "net/wire.hpp"
+
+namespace ferry::net {
+
+// The word that a write carries. 32 bits is all that some cards have.
+struct Immediate {
+  enum Kind : u8 { data, manifest, receipt, ping, farewell };
+  static constexpr u32 kNumbers = 1U << 17U;
+
+  i32 source;
+  Kind kind;
+  u32 number;  // Of the batch. For the last three kinds, the batches that the source has applied.
+
+  [[nodiscard]] u32 word() const {
+    return static_cast<u32>(source) << 20U | u32{kind} << 17U | number % kNumbers;
+  }
+  static Immediate of(u32 word) {
+    return {static_cast<i32>(word >> 20U), static_cast<Kind>(word >> 17U & 7U), word % kNumbers};
+  }
+};
+
+// A channel's part of the inbound memory and of the outbound: a box, and then the manifests.
+struct Berth {
+  static constexpr u32 kBatches = 8;  // in flight
+  static constexpr u64 kManifestBytes = 16 << 10;
+
+  byte* in;
+  byte* out;
+  u64 box_bytes;
+  u64 offset_there;  // of this rank's berth in the peer's inbound memory
+
+  static constexpr u64 bytes(u64 box_bytes) { return box_bytes + kBatches * kManifestBytes + 4096; }
+  [[nodiscard]] u64 manifest(u32 batch) const { return box_bytes + batch % kBatches * kManifestBytes; }
+  // What a write moves that is sent only for its immediate.
+  [[nodiscard]] u64 spare_word() const { return box_bytes + kBatches * kManifestBytes; }
+};
+
+class Channel {
+ public:
+  // Offsets are those in the box.
+  struct Item {
+    u64 offset;
+    u32 bytes;
+    u64 flag;
+    u64 value;
+  };
+
+  // Looks over the box before the flag at an offset is set, and throws `SystemError` if the reader must not
+  // see it.
+  using Inspector = std::function<void(byte* box, u64 flag)>;
+
+  Channel(i32 me, i32 peer, const Berth& berth, Inspector inspector)
+      : me_(me), peer_(peer), berth_(berth), inspector_(std::move(inspector)) {}
+
+  void add(const Item& item);
+  // Posts what it can. Returns whether it has posted anything.
+  bool send(Wire& wire);
+  // Has `send` write this kind of immediate once.
+  void say(Immediate::Kind kind) { word_due_ = std::max(word_due_.value_or(kind), kind); }
+
+  // Returns whether it has set any flag. Throws `SystemError` for what no channel would have sent.
+  bool take(Immediate immediate);
+
+  [[nodiscard]] bool has_work() const {
+    return word_due_ || !writes_.empty() || (!items_.empty() && has_room());
+  }
+  // The peer has applied all that was added.
+  [[nodiscard]] bool is_flushed() const { return items_.empty() && confirmed_ == sent_; }
+  [[nodiscard]] bool peer_has_left() const { return peer_has_left_; }
+
+ private:
+  struct Range {
+    u64 offset;
+    u64 bytes;
+  };
+  struct Arrival {
+    u32 writes = 0;
+    bool manifest = false;
+  };
+
+  [[nodiscard]] bool has_room() const { return sent_ - confirmed_ < Berth::kBatches; }
+  void pack(u64 max_write_bytes);
+  void queue(Range range, Immediate::Kind kind);
+  void confirm(u32 applied);
+  [[nodiscard]] bool apply_next();
+  void check(Range range) const;
+
+  i32 me_;
+  i32 peer_;
+  Berth berth_;
+  Inspector inspector_;
+
+  std::deque<Item> items_;
+  std::deque<Write> writes_;
+  std::vector<Range> ranges_;
+  std::optional<Immediate::Kind> word_due_;
+  u32 sent_ = 0;
+  u32 confirmed_ = 0;
+
+  std::array<Arrival, Berth::kBatches> arrivals_{};
+  u32 applied_ = 0;
+  u32 reported_ = 0;
+  bool peer_has_left_ = false;
+};
+
+}  // namespace ferry::net

@@ -1,0 +1,171 @@
+#include "net/endpoint.hpp"
+
+#include <poll.h>
+#include <rdma/fi_cm.h>
+#include <rdma/fi_errno.h>
+#include <rdma/fi_rma.h>
+
+#include <algorithm>
+
+#include "ferry/error.hpp"
+#include "os/identity.hpp"
+
+namespace ferry::net {
+namespace {
+
+constexpr std::size_t kMostInFlight = 1024;
+
+}  // namespace
+
+template <class Object, class Open>
+void Endpoint::open(Owned<Object>& object, std::string_view action, Open function) {
+  Object* opened = nullptr;
+  library_.check(function(&opened), std::string(action) + " on " + card_.interface);
+  object.reset(opened);
+}
+
+Endpoint::Endpoint(Card card, i32 ranks, std::span<byte> inbound, std::span<byte> outbound)
+    : card_(std::move(card)), peers_(ranks) {
+  fi_info& info = *card_.info;
+  const std::size_t writes = std::min(kMostInFlight, info.tx_attr->size);
+  // Such a provider uses up a receive for each write that lands.
+  receives_ = ((info.mode | info.rx_attr->mode) & FI_RX_CQ_DATA) != 0;
+  contexts_.resize(writes + (receives_ ? std::min(kMostInFlight, info.rx_attr->size) : 0),
+                   {{}, Context::kReceive});
+  for (Context& context : contexts_)
+    (free_writes_.size() < writes ? free_writes_ : free_receives_).push_back(&context);
+
+  open(fabric_, "open the network",
+       [&](auto** out) { return library_.fabric(info.fabric_attr, out, nullptr); });
+  open(domain_, "open the card", [&](auto** out) { return fi_domain(fabric_.get(), &info, out, nullptr); });
+  open_queue();
+  fi_av_attr table{};
+  table.count = ranks;
+  open(addresses_, "make an address table",
+       [&](auto** out) { return fi_av_open(domain_.get(), &table, out, nullptr); });
+  open(endpoint_, "make an endpoint",
+       [&](auto** out) { return fi_endpoint(domain_.get(), &info, out, nullptr); });
+  library_.check(fi_ep_bind(endpoint_.get(), &addresses_->fid, 0), "bind an address table");
+  library_.check(fi_ep_bind(endpoint_.get(), &queue_->fid, FI_TRANSMIT | FI_RECV), "bind a completion queue");
+  library_.check(fi_enable(endpoint_.get()), "listen on " + card_.interface);
+  register_memory(inbound_, inbound, FI_REMOTE_WRITE);
+  register_memory(outbound_, outbound, FI_WRITE);
+  post_receives();
+
+  std::size_t size = address_.name.size();
+  library_.check(fi_getname(&endpoint_->fid, address_.name.data(), &size), "learn the endpoint's address");
+  if ((info.domain_attr->mr_mode & FI_MR_VIRT_ADDR) != 0)
+    address_.base = reinterpret_cast<std::uintptr_t>(inbound.data());
+  address_.key = fi_mr_key(inbound_.get());
+}
+
+// Not every provider has a descriptor to sleep on.
+void Endpoint::open_queue() {
+  fi_cq_attr attributes{};
+  attributes.size = 8 * kMostInFlight;
+  attributes.format = FI_CQ_FORMAT_DATA;
+  open(queue_, "make a completion queue", [&](auto** out) {
+    attributes.wait_obj = FI_WAIT_FD;
+    if (fi_cq_open(domain_.get(), &attributes, out, nullptr) == 0) return 0;
+    attributes.wait_obj = FI_WAIT_NONE;
+    return fi_cq_open(domain_.get(), &attributes, out, nullptr);
+  });
+  if (attributes.wait_obj != FI_WAIT_FD || fi_control(&queue_->fid, FI_GETWAIT, &queue_descriptor_) != 0)
+    queue_descriptor_ = -1;
+}
+
+// Where the key is ours to choose it is random, so that only the job can write.
+void Endpoint::register_memory(Owned<fid_mr>& region, std::span<byte> memory, u64 access) {
+  const fi_domain_attr& domain = *card_.info->domain_attr;
+  const u64 key = os::random_word() >> (64 - 8 * std::clamp<std::size_t>(domain.mr_key_size, 1, 8));
+  open(region, "register memory (see `ulimit -l`)", [&](auto** out) {
+    return fi_mr_reg(domain_.get(), memory.data(), memory.size(), access, 0, key, 0, out, nullptr);
+  });
+  if ((domain.mr_mode & FI_MR_ENDPOINT) == 0) return;
+  library_.check(fi_mr_bind(region.get(), &endpoint_->fid, 0), "bind registered memory");
+  library_.check(fi_mr_enable(region.get()), "enable registered memory");
+}
+
+void Endpoint::post_receives() {
+  while (!free_receives_.empty() &&
+         fi_recv(endpoint_.get(), nullptr, 0, nullptr, FI_ADDR_UNSPEC, free_receives_.back()) == 0) {
+    free_receives_.pop_back();
+  }
+}
+
+void Endpoint::connect(i32 rank, const Address& address) {
+  Peer& peer = peers_[rank];
+  if (fi_av_insert(addresses_.get(), address.name.data(), 1, &peer.handle, 0, nullptr) != 1)
+    throw SystemError("cannot use the network address of rank " + std::to_string(rank), rank);
+  peer.base = address.base;
+  peer.key = address.key;
+}
+
+bool Endpoint::write(const Write& write) {
+  if (free_writes_.empty()) return false;
+  Peer& peer = peers_[write.rank];
+  Context* const context = free_writes_.back();
+  context->rank = write.rank;
+  const ssize_t result =
+      fi_writedata(endpoint_.get(), write.from, write.bytes, fi_mr_desc(outbound_.get()), write.immediate,
+                   peer.handle, peer.base + write.offset, peer.key, context);
+  if (result == 0) {
+    free_writes_.pop_back();
+    ++peer.in_flight;
+    peer.refused_since.reset();
+  } else if (result != -FI_EAGAIN) {
+    peer.error = static_cast<int>(-result);
+  } else if (peer.in_flight == 0 && !peer.refused_since) {
+    peer.refused_since = Clock::now();
+  }
+  return result == 0;
+}
+
+void Endpoint::complete(Context* context, int error) {
+  if (context == nullptr) return;
+  if (context->rank == Context::kReceive) return free_receives_.push_back(context);
+  Peer& peer = peers_[context->rank];
+  --peer.in_flight;
+  if (error != 0) peer.error = error;
+  free_writes_.push_back(context);
+}
+
+bool Endpoint::poll(const std::function<void(u32)>& landed) {
+  std::array<fi_cq_data_entry, 64>
+      entries;  // NOLINT(cppcoreguidelines-pro-type-member-init): it is on every poll
+  const ssize_t count = fi_cq_read(queue_.get(), entries.data(), entries.size());
+  if (fi_cq_err_entry failure{}; count == -FI_EAVAIL && fi_cq_readerr(queue_.get(), &failure, 0) == 1)
+    complete(static_cast<Context*>(failure.op_context), failure.err);
+  for (const fi_cq_data_entry& entry : std::span(entries.data(), std::max<ssize_t>(count, 0))) {
+    const bool remote = (entry.flags & FI_REMOTE_WRITE) != 0;
+    if (remote && (entry.flags & FI_REMOTE_CQ_DATA) != 0) landed(static_cast<u32>(entry.data));
+    // The context of a write that has landed means nothing unless it has used up a receive.
+    if (!remote || receives_) complete(static_cast<Context*>(entry.op_context), 0);
+  }
+  post_receives();
+  return count > 0 || count == -FI_EAVAIL;
+}
+
+void Endpoint::idle(int bell, std::chrono::microseconds time) {
+  constexpr std::chrono::microseconds kNap(50);
+  fid* queue = &queue_->fid;
+  if (queue_descriptor_ < 0) {
+    time = std::min(time, kNap);
+  } else if (fi_trywait(fabric_.get(), &queue, 1) != FI_SUCCESS) {
+    return;
+  }
+  std::array<pollfd, 2> entries{{{bell, POLLIN, 0}, {queue_descriptor_, POLLIN, 0}}};
+  const timespec limit{0, std::chrono::nanoseconds(time).count()};
+  ::ppoll(entries.data(), entries.size(), &limit, nullptr);
+}
+
+// A provider that cannot connect again says only "not now". With nothing in flight, that is no backlog.
+std::optional<std::string> Endpoint::fault(i32 rank) const {
+  const Peer& peer = peers_[rank];
+  if (peer.error != 0) return library_.strerror(peer.error);
+  if (peer.refused_since && Clock::now() - *peer.refused_since > std::chrono::milliseconds(300))
+    return "no connection";
+  return std::nullopt;
+}
+
+}  // namespace ferry::net

@@ -1,0 +1,79 @@
+// A wire over one reliable-datagram endpoint of libfabric. One thread at a time may use it.
+#pragma once
+
+#include <rdma/fi_domain.h>
+#include <rdma/fi_endpoint.h>
+
+#include <span>
+
+#include "net/address.hpp"
+#include "net/library.hpp"
+#include "net/wire.hpp"
+
+namespace ferry::net {
+
+class Endpoint final : public Wire {
+ public:
+  Endpoint(Card card, i32 ranks, std::span<byte> inbound, std::span<byte> outbound);
+
+  [[nodiscard]] const Address& address() const { return address_; }
+  void connect(i32 rank, const Address& address);
+
+  [[nodiscard]] u64 max_write_bytes() const override { return card_.info->ep_attr->max_msg_size; }
+  bool write(const Write& write) override;
+  bool poll(const std::function<void(u32)>& landed) override;
+  void idle(int bell, std::chrono::microseconds time) override;
+  [[nodiscard]] std::optional<std::string> fault(i32 rank) const override;
+
+ private:
+  struct Closer {
+    void operator()(auto* object) const { fi_close(&object->fid); }
+  };
+  template <class Object>
+  using Owned = std::unique_ptr<Object, Closer>;
+
+  // The provider owns `scratch` until the operation completes.
+  struct Context {
+    static constexpr i32 kReceive = -1;
+
+    fi_context2 scratch;
+    i32 rank;
+  };
+
+  struct Peer {
+    fi_addr_t handle = FI_ADDR_UNSPEC;
+    u64 base = 0;
+    u64 key = 0;
+    i32 in_flight = 0;
+    std::optional<Clock::time_point> refused_since;
+    int error = 0;
+  };
+
+  template <class Object, class Open>
+  void open(Owned<Object>& object, std::string_view action, Open function);
+  void open_queue();
+  void register_memory(Owned<fid_mr>& region, std::span<byte> memory, u64 access);
+  void post_receives();
+  void complete(Context* context, int error);
+
+  const Library& library_ = Library::get();
+  Card card_;
+  std::vector<Context> contexts_;
+  std::vector<Context*> free_writes_;
+  std::vector<Context*> free_receives_;
+  std::vector<Peer> peers_;
+  Address address_;
+  bool receives_ = false;
+  int queue_descriptor_ = -1;
+
+  // In the order in which they must outlive each other.
+  Owned<fid_fabric> fabric_;
+  Owned<fid_domain> domain_;
+  Owned<fid_cq> queue_;
+  Owned<fid_av> addresses_;
+  Owned<fid_mr> inbound_;
+  Owned<fid_mr> outbound_;
+  Owned<fid_ep> endpoint_;
+};
+
+}  // namespace ferry::net

@@ -1,0 +1,228 @@
+#include "net/proxy.hpp"
+
+#include <fmt/format.h>
+#include <sys/eventfd.h>
+#include <sys/prctl.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "ferry/error.hpp"
+
+namespace ferry::net {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kHeartbeat = 100ms;
+// A peer that is silent for this long is unreachable, or dead if the provider has lost it too.
+constexpr auto kSilence = 500ms;
+// A flush gives up on it after this long.
+constexpr auto kLongSilence = 3s;
+
+}  // namespace
+
+Proxy::Proxy(i32 rank, std::unique_ptr<Wire> wire, const std::vector<Remote>& remotes,
+             const Channel::Inspector& inspector, core::ParcelQueue& queue, std::function<void()> wake)
+    : wire_(std::move(wire)),
+      queue_(queue),
+      wake_(std::move(wake)),
+      outbound_(remotes.front().berth.out),
+      berth_bytes_(Berth::bytes(remotes.front().berth.box_bytes)),
+      by_rank_(remotes.back().rank + 1),
+      bell_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event") {
+  lines_.reserve(remotes.size());
+  for (const Remote& remote : remotes)
+    by_rank_[remote.rank] =
+        &lines_.emplace_back(Line{remote.rank, Channel(rank, remote.rank, remote.berth, inspector)});
+  queue_.proxy = this;
+  queue_.rouse = [](void* proxy) {
+    static_cast<Proxy*>(proxy)->nudged_ = true;
+    static_cast<Proxy*>(proxy)->rouse();
+  };
+  // One write a row is four times slower than a write of a MiB.
+  queue_.batch = std::min<u64>(64 * remotes.size(), core::ParcelQueue::kParcels / 4);
+  thread_ = std::thread(&Proxy::serve, this);
+}
+
+Proxy::~Proxy() {
+  flush();
+  {
+    const std::lock_guard lock(mutex_);
+    leaving_ = true;
+    has_orders_ = true;
+  }
+  rouse();
+  thread_.join();
+}
+
+i32 Proxy::await_contact(Clock::time_point deadline) {
+  std::unique_lock lock(mutex_);
+  const auto unheard = [&] {
+    return std::ranges::find_if(lines_, [](const Line& line) { return !line.heard; });
+  };
+  return changed_.wait_until(lock, deadline, [&] { return unheard() == lines_.end(); }) ? -1
+                                                                                        : unheard()->rank;
+}
+
+void Proxy::post(u64& flag, u64 value) {
+  {
+    const std::lock_guard lock(mutex_);
+    from_host_.push_back({nullptr, &flag, value, 0, 0});
+    has_orders_ = true;
+  }
+  rouse();
+}
+
+void Proxy::flush() {
+  std::unique_lock lock(mutex_);
+  const u64 mine = ++flushes_asked_;
+  flush_asked_ = Clock::now();
+  has_orders_ = true;
+  rouse();
+  changed_.wait(lock, [&] { return flushes_done_ >= mine; });
+}
+
+Proxy::Health Proxy::health(i32 rank) const {
+  const std::lock_guard lock(mutex_);
+  const Line& line = *by_rank_[rank];
+  if (!line.end.empty()) return {Liveness::dead, line.end};
+  if (!line.heard) return {Liveness::unreachable, "never heard from"};
+  const std::chrono::duration<double> silence = Clock::now() - *line.heard;
+  if (silence < kSilence) return {Liveness::alive, {}};
+  return {Liveness::unreachable, fmt::format("no heartbeat for {:.1f} s", silence.count())};
+}
+
+void Proxy::await_news_of(i32 rank) const {
+  std::unique_lock lock(mutex_);
+  const Line& line = *by_rank_[rank];
+  const Clock::time_point asked = Clock::now();
+  changed_.wait_until(lock, line.heard.value_or(asked) + 2 * kSilence,
+                      [&] { return line.heard > asked || !line.end.empty(); });
+}
+
+// The sleeper sets `asleep_` and then looks for work; whoever has left some then looks at `asleep_`.
+void Proxy::rouse() {
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  if (asleep_.load(std::memory_order_relaxed) && asleep_.exchange(false)) ::eventfd_write(bell_.get(), 1);
+}
+
+void Proxy::serve() {
+  ::prctl(PR_SET_NAME, "ferry-proxy");
+  ::prctl(PR_SET_TIMERSLACK, 1000);
+  // A CPU's calls need the core. A GPU's next call is rarely far off, and cannot wake this thread.
+  const Clock::duration spin = wake_ ? 20us : 5ms;
+  const std::function<void(u32)> landed = [this](u32 word) { land(word); };
+  for (Clock::time_point active = now_; !over_; now_ = Clock::now()) {
+    bool worked = wire_->poll(landed);
+    if (std::exchange(flags_set_, false)) {
+      active = now_;
+      if (wake_) wake_();
+    }
+    if (is_to_take_parcels() && take_parcels()) active = now_;
+    if (has_orders_.load(std::memory_order_relaxed) || now_ >= next_chores_) keep_house();
+    worked |= send();
+    if (worked) continue;
+    if (now_ - active < spin) {
+      std::this_thread::yield();
+    } else {
+      rest();
+    }
+  }
+}
+
+void Proxy::rest() {
+  asleep_ = true;
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  // Nothing says when a provider that has turned a write down will take it.
+  auto time = std::chrono::ceil<std::chrono::microseconds>(next_chores_ - now_);
+  if (!busy_.empty()) time = std::min(time, 500us);
+  if (!wake_) time = std::min(time, 50us);
+  if (!nudged_ && !has_orders_ && !over_) wire_->idle(bell_.get(), std::max(time, 0us));
+  asleep_ = false;
+  eventfd_t rings = 0;
+  ::eventfd_read(bell_.get(), &rings);
+}
+
+bool Proxy::take_parcels() {
+  const u64 first = taken_;
+  for (;; ++taken_) {
+    core::Parcel& parcel = queue_.parcels[taken_ % core::ParcelQueue::kParcels];
+    if (core::load_acquire(parcel.ticket) != static_cast<u32>(taken_ + 1)) break;
+    route(parcel);
+  }
+  if (taken_ != first) core::store_release(queue_.taken, taken_);
+  return taken_ != first;
+}
+
+void Proxy::route(const core::Parcel& parcel) {
+  const u64 flag = reinterpret_cast<const byte*>(parcel.flag) - outbound_;
+  Line& line = lines_[flag / berth_bytes_];
+  if (!line.end.empty()) return;
+  const u64 data = parcel.bytes == 0 ? 0 : (parcel.data - outbound_) % berth_bytes_;
+  line.channel.add({data, parcel.bytes, flag % berth_bytes_, parcel.value});
+  attend(line);
+}
+
+void Proxy::land(u32 word) {
+  const Immediate immediate = Immediate::of(word);
+  Line* const line = immediate.source < std::ssize(by_rank_) ? by_rank_[immediate.source] : nullptr;
+  if (line == nullptr || !line->end.empty()) return;
+  // Set-up waits for the first.
+  if (!std::exchange(line->last_heard, now_)) next_chores_ = now_;
+  try {
+    flags_set_ |= line->channel.take(immediate);
+    attend(*line);
+  } catch (const SystemError& error) {
+    const std::lock_guard lock(mutex_);
+    line->end = fmt::format("cut off for sending {}", error.what());
+  }
+}
+
+void Proxy::attend(Line& line) {
+  if (line.channel.has_work() && !std::exchange(line.busy, true)) busy_.push_back(&line);
+}
+
+bool Proxy::send() {
+  bool posted = false;
+  std::erase_if(busy_, [&](Line* line) {
+    if (line->end.empty()) posted |= line->channel.send(*wire_);
+    line->busy = line->end.empty() && line->channel.has_work();
+    return !line->busy;
+  });
+  return posted;
+}
+
+void Proxy::keep_house() {
+  const std::lock_guard lock(mutex_);
+  has_orders_ = false;
+  take_parcels();
+  for (const core::Parcel& parcel : std::exchange(from_host_, {})) route(parcel);
+
+  const bool beats = now_ >= next_beat_;
+  if (beats) next_beat_ = now_ + kHeartbeat;
+  const bool flushes = flushes_done_ != flushes_asked_;
+  bool flushed = true;
+  for (Line& line : lines_) {
+    line.heard = line.last_heard;
+    if (line.channel.peer_has_left() && line.end.empty()) line.end = "it has closed its group";
+    const Clock::duration silence = line.heard ? now_ - *line.heard : Clock::duration::max();
+    if (line.heard && line.end.empty() && silence > kSilence) line.end = wire_->fault(line.rank).value_or("");
+    if (!line.end.empty()) continue;
+
+    const bool owed =
+        !line.channel.is_flushed() && line.heard && std::min(silence, now_ - flush_asked_) < kLongSilence;
+    flushed &= !owed;
+    if (beats) line.channel.say(Immediate::receipt);
+    if (flushes && owed) line.channel.say(Immediate::ping);
+    if (leaving_ && line.heard && !said_farewell_) line.channel.say(Immediate::farewell);
+    attend(line);
+  }
+  if (flushed) flushes_done_ = flushes_asked_;
+  // A farewell only saves the peers some time, so it is not waited for.
+  if (leaving_) over_ = std::exchange(said_farewell_, true);
+  next_chores_ = now_ + (leaving_ || (flushes && !flushed) ? 1ms : 20ms);
+  changed_.notify_all();
+}
+
+}  // namespace ferry::net

@@ -1,0 +1,101 @@
+// The thread that carries a rank's parcels to other nodes, and lands theirs. It also keeps the heartbeats,
+// since a provider may report a write to a dead peer as a success.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "core/parcel.hpp"
+#include "ferry/timeout.hpp"
+#include "net/channel.hpp"
+#include "os/descriptor.hpp"
+
+namespace ferry::net {
+
+class Proxy {
+ public:
+  struct Remote {
+    i32 rank;
+    Berth berth;  // The remotes' berths follow each other in memory.
+  };
+  struct Health {
+    Liveness liveness;
+    std::string detail;  // unless it is alive
+  };
+
+  // `wake` tells a CPU's calls that flags have been set. It is null for a GPU, which polls and is polled.
+  Proxy(i32 rank, std::unique_ptr<Wire> wire, const std::vector<Remote>& remotes,
+        const Channel::Inspector& inspector, core::ParcelQueue& queue, std::function<void()> wake);
+  Proxy(const Proxy&) = delete;
+  Proxy& operator=(const Proxy&) = delete;
+  // Flushes first.
+  ~Proxy();
+
+  // Returns a rank that has not been heard from by the deadline, or -1.
+  [[nodiscard]] i32 await_contact(Clock::time_point deadline);
+  // For the host. It comes after the parcels of the launches that have ended.
+  void post(u64& flag, u64 value);
+  // Until every peer that has a heartbeat has applied all that was posted.
+  void flush();
+
+  [[nodiscard]] Health health(i32 rank) const;
+  // Until its next heartbeat, or for as long as it takes to find it dead.
+  void await_news_of(i32 rank) const;
+
+ private:
+  struct Line {
+    i32 rank;
+    Channel channel;
+    bool busy = false;  // is listed in `busy_`
+    std::optional<Clock::time_point> last_heard = std::nullopt;
+    // These two are read by other threads, under the mutex.
+    std::optional<Clock::time_point> heard = std::nullopt;
+    std::string end = {};  // why it is over
+  };
+
+  void serve();
+  [[nodiscard]] bool is_to_take_parcels() { return !wake_ || (nudged_ && nudged_.exchange(false)); }
+  bool take_parcels();
+  void route(const core::Parcel& parcel);
+  void land(u32 word);
+  bool send();
+  void attend(Line& line);
+  void keep_house();
+  void rest();
+  void rouse();
+
+  std::unique_ptr<Wire> wire_;
+  core::ParcelQueue& queue_;
+  std::function<void()> wake_;
+  const byte* outbound_;
+  u64 berth_bytes_;
+  std::vector<Line> lines_;
+  std::vector<Line*> by_rank_;
+  std::vector<Line*> busy_;
+  u64 taken_ = 0;
+  bool flags_set_ = false;
+  bool said_farewell_ = false;
+  bool over_ = false;
+  Clock::time_point now_ = Clock::now();
+  Clock::time_point next_chores_ = now_;
+  Clock::time_point next_beat_ = now_;
+
+  os::Descriptor bell_;
+  std::atomic<bool> asleep_ = false;
+  std::atomic<bool> nudged_ = false;
+  std::atomic<bool> has_orders_ = false;
+
+  mutable std::mutex mutex_;
+  mutable std::condition_variable changed_;
+  std::vector<core::Parcel> from_host_;
+  u64 flushes_asked_ = 0;
+  u64 flushes_done_ = 0;
+  Clock::time_point flush_asked_;
+  bool leaving_ = false;
+  std::thread thread_;
+};
+
+}  // namespace ferry::net

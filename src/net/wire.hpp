@@ -1,0 +1,41 @@
+// All that the proxy asks of a network: writes that carry a word, and arrive in any order.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "core/portable.hpp"
+
+namespace ferry::net {
+
+using Clock = std::chrono::steady_clock;
+
+struct Write {
+  i32 rank;
+  const byte* from;  // in the outbound memory, and unchanged until the receiver has acted on it
+  u64 offset;        // in the receiver's inbound memory
+  u32 bytes;
+  u32 immediate;
+};
+
+class Wire {
+ public:
+  Wire() = default;
+  Wire(const Wire&) = delete;
+  Wire& operator=(const Wire&) = delete;
+  virtual ~Wire() = default;
+
+  [[nodiscard]] virtual u64 max_write_bytes() const = 0;
+  // False: not now.
+  [[nodiscard]] virtual bool write(const Write& write) = 0;
+  // Gives the immediate of each write that has landed whole. Returns whether anything has happened.
+  virtual bool poll(const std::function<void(u32)>& landed) = 0;
+  // Until something may have happened, the descriptor `bell` can be read, or at most for `time`.
+  virtual void idle(int bell, std::chrono::microseconds time) = 0;
+  // Why no write can get to a rank, if that is known. A write to a dead one may still seem to succeed.
+  [[nodiscard]] virtual std::optional<std::string> fault(i32 rank) const = 0;
+};
+
+}  // namespace ferry::net

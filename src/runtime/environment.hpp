@@ -1,0 +1,26 @@
+// Everything that the library reads from the environment. An argument that is set wins over its variable.
+#pragma once
+
+#include <cstdlib>
+#include <string>
+#include <string_view>
+
+#include "ferry/group.hpp"
+
+namespace ferry::runtime {
+
+inline std::string given_or_set(std::string_view given, const char* variable) {
+  const char* const text = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe): Ferry sets none
+  return std::string(given.empty() && text != nullptr ? text : given);
+}
+
+inline std::string token_of(std::string_view given) { return given_or_set(given, "FERRY_TOKEN"); }
+
+inline GroupOptions with_environment(GroupOptions options) {
+  options.node = given_or_set(options.node, "FERRY_NODE");
+  options.provider = given_or_set(options.provider, "FERRY_PROVIDER");
+  options.interface = given_or_set(options.interface, "FERRY_INTERFACE");
+  return options;
+}
+
+}  // namespace ferry::runtime

@@ -1,0 +1,50 @@
+// What has become of each rank: /proc tells for those of this node, and heartbeats for the others.
+#pragma once
+
+#include "net/proxy.hpp"
+#include "runtime/roster.hpp"
+
+namespace ferry::runtime {
+
+struct Condition {
+  Liveness liveness;
+  std::string node;    // empty if the group has only one
+  std::string detail;  // of a rank on another node that is not alive
+};
+
+class Lookout {
+ public:
+  // Build it while all ranks are still in set-up. `proxy` is null if the group has one node.
+  Lookout(const Roster& roster, i32 rank, const net::Proxy* proxy)
+      : roster_(&roster), rank_(rank), proxy_(proxy) {
+    for (i32 peer = 0; peer < roster.ranks(); ++peer)
+      processes_.push_back(is_remote(peer) ? os::Process() : roster.process_of(roster[peer].process));
+  }
+
+  [[nodiscard]] i32 ranks() const { return roster_->ranks(); }
+
+  [[nodiscard]] Condition condition(i32 rank) const {
+    std::string node(proxy_ != nullptr ? roster_->node_name(rank) : "");
+    if (!is_remote(rank)) return {processes_[rank].liveness(), std::move(node), {}};
+    net::Proxy::Health health = proxy_->health(rank);
+    return {health.liveness, std::move(node), std::move(health.detail)};
+  }
+
+  // A rank's own node may have told of its death before its heartbeat is missed here.
+  void await_news_of(i32 rank) const {
+    if (is_remote(rank)) proxy_->await_news_of(rank);
+  }
+
+  // The rank is another process from now on.
+  void watch(i32 rank, const os::Identity& process) { processes_[rank] = roster_->process_of(process); }
+
+ private:
+  [[nodiscard]] bool is_remote(i32 rank) const { return !roster_->same_node(rank, rank_); }
+
+  const Roster* roster_;
+  i32 rank_;
+  const net::Proxy* proxy_;
+  std::vector<os::Process> processes_;
+};
+
+}  // namespace ferry::runtime

@@ -1,0 +1,174 @@
+// What is particular to a group that spans nodes. The rest of the suite runs on such groups too: see
+// fixture.hpp.
+#include <unistd.h>
+
+#include <csignal>
+#include <fstream>
+
+#include "tests/losses.hpp"
+
+namespace ferry::test {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::AllOf;
+using testing::ElementsAre;
+using testing::ThrowsMessage;
+
+// These choose their own nodes, so once is enough.
+#define SKIP_IF_NODES_ARE_SET() \
+  if (node_size() > 0) GTEST_SKIP() << "it has run without FERRY_TEST_NODE_SIZE"
+
+TEST_P(Suite, NodesMayBeUnequalAndInterleaved) {
+  SKIP_IF_NODES_ARE_SET();
+  run(5, [](Rank& r) {
+    r.options.node = std::array{"west", "east", "west", "west", "north"}.at(r.rank);
+    r.options.staging_bytes = kSmallestStaging;
+    r.options.force_reordering = r.rank % 2 == 0;
+    Group group = r.group();
+    EXPECT_THAT(group.nodes(), ElementsAre(0, 1, 0, 0, 2));
+    EXPECT_TRUE(group.network_card().has_value());
+    Scenario scenario = scattered({70, 3, 0, 41, 90}, 11, 4);
+    scenario.hidden = 1500;
+    scenario.scales = 5;
+    scenario.pick_values = true;
+    r.check_every_layout(group, scenario);
+  });
+}
+
+TEST_P(Suite, AMissingProviderOrInterfaceIsNamed) {
+  SKIP_IF_NODES_ARE_SET();
+  run(2, [](Rank& r) {
+    const auto expect = [&](const char* provider, const char* interface, const char* text) {
+      r.options.node = harness::node_of(r.rank, 1);
+      r.options.provider = r.rank == 1 ? provider : "tcp";
+      r.options.interface = r.rank == 1 ? interface : "lo";
+      EXPECT_THAT([&] { static_cast<void>(r.group()); },
+                  ThrowsMessage<SystemError>(testing::ContainsRegex(text)));
+    };
+    expect("pigeon", "lo",
+           "set-up failed on rank 1: on node-1, libfabric has no provider pigeon; it has .*tcp");
+    expect("tcp", "eth99",
+           "set-up failed on rank 1: on node-1, libfabric has no interface eth99; it has .*lo");
+  });
+}
+
+TEST_P(Suite, AKilledNodeIsNamedWhateverTheDeadline) {
+  SKIP_IF_NODES_ARE_SET();
+  if (GetParam().ranks == harness::Ranks::threads) GTEST_SKIP() << "a thread cannot be killed";
+  for (const OnLoss on_loss : {OnLoss::fail, OnLoss::mask}) {
+    EXPECT_TRUE(Cast(3).run(GetParam().device, 2, [&](Rank& r) {
+      if (r.rank == 3) return;
+      r.options.node = harness::node_of(r.rank, 2);
+      r.options.on_loss = on_loss;
+      r.options.timeout = 1h;
+      Group group = r.group();
+      Trial trial(scattered({20, 20, 20}, 6, 3), group, *r.machine);
+      trial.round_trip(r.launch());
+      r.barrier();
+      if (r.rank == 2) ::kill(::getpid(), SIGKILL);
+      trial.expect(2, Fate::absent);
+      if (on_loss == OnLoss::mask) {
+        trial.round_trip(r.launch());
+      } else {
+        r.failure_of<Timeout>(group, 2, [&] { group.barrier(r.launch()); });
+        EXPECT_THAT(r.log(),
+                    AllOf(HasSubstr("timed out: rank 2 is dead ("), HasSubstr("rank 2 on node-1 (dead;")));
+      }
+      expect_device_to_work(r);
+    }));
+  }
+}
+
+// The rest need tools/with-nodes.
+
+TEST_P(Suite, NodesAreFoundFromTheirNetworkNamespaces) {
+  if (!in_namespaces()) GTEST_SKIP() << "it needs FERRY_TEST_NAMESPACES";
+  run(node_size() + 1, [](Rank& r) {
+    r.options.node = "everywhere";
+    EXPECT_THAT([&] { static_cast<void>(r.group()); },
+                ThrowsMessage<InvalidArgument>(HasSubstr("calls its node everywhere")));
+    r.options.node = "";
+    const Group group = r.group();
+    EXPECT_EQ(group.nodes().back(), 1);
+    EXPECT_EQ(std::ranges::count(group.nodes(), 0), node_size());
+    EXPECT_EQ(group.network_card().value_or(NetworkCard{}).interface, "eth0");
+
+    r.options.interface = "lo";
+    r.options.timeout = 1s;
+    EXPECT_THAT([&] { static_cast<void>(r.group()); },
+                ThrowsMessage<SystemError>(testing::ContainsRegex(
+                    "hears nothing from rank [0-9]+ on .* through lo of provider tcp")));
+  });
+}
+
+// In the caller's namespace.
+void set_link(const char* state) {
+  // NOLINTNEXTLINE(cert-env33-c, concurrency-mt-unsafe): the command is fixed, and one thread runs it
+  ASSERT_EQ(std::system(fmt::format("ip link set eth0 {}", state).c_str()), 0);
+}
+
+TEST_P(Suite, ACutLinkIsNamed) {
+  if (!in_namespaces()) GTEST_SKIP() << "it needs FERRY_TEST_NAMESPACES";
+  const int last = node_size();
+  run(last + 1, [&](Rank& r) {
+    Group group = r.group();
+    Trial trial(scattered(std::vector(last + 1, 20), 6, 3), group, *r.machine);
+    trial.round_trip(r.launch());
+    r.barrier();
+    if (r.rank == last) set_link("down");
+    r.barrier();
+    group.set_timeout(2s);
+    if (r.rank != last) {
+      EXPECT_THAT(
+          r.failure_of<Timeout>(group, last, [&] { group.barrier(r.launch()); }),
+          AllOf(HasSubstr("is unreachable (no heartbeat for"), HasSubstr(" on node-1 (unreachable;")));
+    }
+    r.barrier();
+    if (r.rank == last) set_link("up");
+    group.set_timeout(30s);
+    group.reset();
+    trial.round_trip(r.launch());
+  });
+}
+
+std::int64_t bytes_sent_on_eth0() {
+  std::ifstream table("/proc/thread-self/net/dev");
+  for (std::string word; table >> word && word != "eth0:";) {
+  }
+  std::array<std::int64_t, 9> columns{};
+  for (std::int64_t& column : columns) table >> column;
+  return columns.back();
+}
+
+// Rows cross once for each rank that they go to.
+TEST_P(Large, WireBytesAreWithinATwentiethOfTheRows) {
+  if (!in_namespaces() || node_size() > 2) GTEST_SKIP() << "it needs FERRY_TEST_NAMESPACES";
+  run(4, [](Rank& r) {
+    Group group = r.group();
+    Scenario scenario = scattered({1024, 1024, 1024, 1024}, 256, 8, 1, 0);
+    scenario.row_type = Type::byte;
+    scenario.hidden = 7168;
+    scenario.scales = 56;
+    Trial trial(scenario, group, *r.machine);
+    r.barrier();
+    const std::int64_t before = bytes_sent_on_eth0();
+    r.barrier();
+    trial.round_trip(r.launch());
+    std::int64_t rows = 0;
+    for (int peer = 0; peer < 4; ++peer) {
+      if (r.is_remote(peer))
+        rows += trial.model().dispatch_bytes_to(peer) + trial.model().combine_bytes(r.rank, peer);
+    }
+    std::int64_t of_node = 0;
+    for (int peer = 0; const std::int64_t bytes : harness::gather(r.membership, rows))
+      of_node += r.is_remote(peer++) ? 0 : bytes;
+    const std::int64_t sent = bytes_sent_on_eth0() - before;
+    if (r.rank == 0) fmt::print("{} bytes on the wire for {} of rows\n", sent, of_node);
+    EXPECT_GE(sent, of_node);
+    EXPECT_LE(sent, of_node + of_node / 20);
+  });
+}
+
+}  // namespace
+}  // namespace ferry::test

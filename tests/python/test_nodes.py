@@ -1,0 +1,94 @@
+"""Groups that span nodes. With FERRY_TEST_NODE_SIZE, the other tests run on such groups too."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch.distributed as dist
+
+import deep_ep
+import ferry
+from batch import Batch, same
+from ranks import DEVICE, graphed, ranks, synchronize
+
+
+@ranks(4)
+def test_all_four_of_deep_eps_interfaces(rank):
+    os.environ["FERRY_NODE"] = "ab"[rank // 2]
+    world, batch = dist.group.WORLD, Batch([9, 0, 30, 4])
+    assert deep_ep.get_physical_domain_size(world) == (2, 2)
+    for kind in (deep_ep.ElasticBuffer, deep_ep.EPBuffer):
+        buffer = kind(world, num_max_tokens_per_rank=30, hidden=256)
+        assert (buffer.get_physical_domain_size(), buffer.get_logical_domain_size()) == ((2, 2), (1, 4))
+        rows, ids, weights, handle, _ = buffer.dispatch(batch.x, batch.ids, batch.weights, num_experts=12)
+        batch.check_compact(rows, ids, weights)
+        same(buffer.combine(rows, handle)[0], batch.once_a_rank())
+
+    buffer = deep_ep.Buffer(world, 1 << 20, 8 << 20, low_latency_mode=True)
+    options = {"topk_idx": batch.ids, "num_tokens_per_expert": batch.ids.new_zeros(12)}
+    rows, ids, _, _, handle, _ = buffer.dispatch(batch.x, **options)
+    batch.check_compact(rows, ids)
+    same(buffer.combine(rows, handle)[0], batch.once_a_rank())
+
+    def low_latency():
+        rows, _, handle, _, hook = buffer.low_latency_dispatch(
+            batch.x, batch.ids, 30, 12, use_fp8=False, return_recv_hook=True
+        )
+        hook()
+        return buffer.low_latency_combine(rows, batch.ids, batch.weights, handle)[0]
+
+    replay = graphed(low_latency)
+    for seed in (1, 2):
+        batch.become(Batch([9, 0, 30, 4], seed=seed))
+        same(replay(), batch.weighted())
+
+    dist.barrier()
+    if rank < 3:
+        buffer._transport.core.set_timeout(0.5)
+        with pytest.raises(ferry.Timeout, match=r"^DeepEP error: timeout \(dispatch CPU\)") as caught:
+            buffer.dispatch(batch.x, **options)
+        assert (caught.value.record.missing[0].rank, caught.value.record.missing[0].node) == (3, "b")
+    synchronize()
+    dist.barrier()
+
+
+ENDS_AT_ONCE = """
+import os, sys, torch, torch.distributed as dist, ferry
+rank = int(sys.argv[2])
+os.environ["FERRY_NODE"] = str(rank)
+dist.init_process_group("gloo", init_method=sys.argv[1], rank=rank, world_size=2)
+group = ferry.Group(timeout=60)
+x = torch.ones(2000 * rank, 1024, device=group.device)
+rows = group.dispatch(x, torch.zeros(len(x), 1, dtype=torch.int64, device=x.device), num_experts=2).rows
+assert rows.sum() == 2000 * 1024 * (1 - rank)
+"""
+
+
+def test_a_process_that_ends_first_delivers_what_it_has_sent(tmp_path):
+    command = [sys.executable, "-c", ENDS_AT_ONCE, f"file://{tmp_path}/store"]
+    programs = [subprocess.Popen([*command, str(rank)]) for rank in range(2)]
+    assert [program.wait(120) for program in programs] == [0, 0]
+
+
+def on_two_nodes(*arguments):
+    """Returns what `ferry` prints, under a torchrun whose processes each play a node."""
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    node = ["--no-python", "sh", "-c", 'FERRY_NODE=n$RANK exec "$@"', "sh", sys.executable, "-m", "ferry"]
+    done = subprocess.run([sys.executable, *torchrun, *node, *arguments], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_doctor_on_every_node():
+    text = on_two_nodes("doctor")
+    assert "provider tcp: " in text
+    assert "on 2 nodes; every byte came right" in text
+    assert all(float(speed) > 0 for speed in text.partition("node 1  rank 1")[2].split()[:2])
+
+
+def test_bench_on_every_node():
+    small = ["--device", DEVICE, "--tokens", "16", "--hidden", "256", "--calls", "1", "--runs", "1", "--json"]
+    first = json.loads(on_two_nodes("bench", *small))["results"][0]
+    assert first["wire_bytes"] == first["link_bytes"] > 0

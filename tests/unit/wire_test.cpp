@@ -1,0 +1,168 @@
+// Between nodes: batches in any order, and what a rank does with bytes that no rank should have sent.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <cstring>
+#include <random>
+
+#include "core/route.hpp"
+#include "harness/launch.hpp"
+#include "harness/trial.hpp"
+#include "net/channel.hpp"
+#include "net/library.hpp"
+
+namespace ferry::net {
+namespace {
+
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+constexpr u64 kBox = 256 << 10;
+
+// One end of a channel, whose writes stay here until the test lands them.
+struct End final : Wire {
+  explicit End(i32 rank) : channel(rank, 1 - rank, {in.data(), out.data(), kBox, 0}, [](byte*, u64) {}) {}
+
+  [[nodiscard]] u64 max_write_bytes() const override { return 10'000; }
+  bool write(const Write& write) override {
+    flying.push_back(write);
+    return true;
+  }
+  bool poll(const std::function<void(u32)>& /*landed*/) override { return false; }
+  void idle(int /*bell*/, std::chrono::microseconds /*time*/) override {}
+  [[nodiscard]] std::optional<std::string> fault(i32 /*rank*/) const override { return std::nullopt; }
+
+  void land(std::size_t index, End& other) {
+    const Write write = flying.at(index);
+    flying.erase(flying.begin() + static_cast<std::ptrdiff_t>(index));
+    std::memcpy(other.in.data() + write.offset, write.from, write.bytes);
+    other.channel.take(Immediate::of(write.immediate));
+  }
+  [[nodiscard]] u64 flag() const { return *reinterpret_cast<const u64*>(in.data()); }
+
+  std::vector<byte> in = std::vector<byte>(Berth::bytes(kBox));
+  std::vector<byte> out = in;
+  std::vector<Write> flying;
+  Channel channel;
+};
+
+// The flag counts the slots that have been filled. There are more batches than an immediate can number.
+TEST(Channel, AFlagFollowsItsDataAndKeepsItsOrder) {
+  constexpr u64 kSlots = 12;
+  constexpr u32 kSlot = 20'000;
+  End sender(0);
+  End receiver(1);
+  std::mt19937 random(5);  // NOLINT(cert-msc32-c, cert-msc51-cpp): the test is seeded
+  const auto bytes_of = [](u64 message) { return message % 64 < 12 ? kSlot : 16; };
+  const auto place_of = [](u64 message) { return 128 + message % kSlots * kSlot; };
+  u64 sent = 0;
+  for (u64 seen = 0; seen < 2 * Immediate::kNumbers;) {
+    if (sent < seen + kSlots && random() % 3 == 0) {
+      std::memset(&sender.out[place_of(sent)], static_cast<int>(sent % 251), bytes_of(sent));
+      sender.channel.add({place_of(sent), bytes_of(sent), 0, sent + 1});
+      ++sent;
+    }
+    sender.channel.send(sender);
+    receiver.channel.send(receiver);
+    if (!sender.flying.empty()) sender.land(random() % sender.flying.size(), receiver);
+    if (!receiver.flying.empty() && random() % 2 == 0)
+      receiver.land(random() % receiver.flying.size(), sender);
+    ASSERT_GE(receiver.flag(), seen);
+    for (; seen < receiver.flag(); ++seen) {
+      const auto slot = std::span(receiver.in).subspan(place_of(seen), bytes_of(seen));
+      ASSERT_EQ(std::ranges::count(slot, static_cast<byte>(seen % 251)), slot.size());
+    }
+  }
+}
+
+TEST(Channel, TurnsDownWhatLiesOutsideItsBox) {
+  const auto expect = [](const Channel::Item& item, std::optional<u64> spoiled_word, const char* text) {
+    End sender(0);
+    End receiver(1);
+    sender.channel.add(item);
+    sender.channel.send(sender);
+    if (spoiled_word) std::memset(&sender.out[kBox + *spoiled_word * 4], 0xff, 4);
+    EXPECT_THAT([&] { sender.land(0, receiver); }, ThrowsMessage<SystemError>(HasSubstr(text)));
+    EXPECT_EQ(receiver.flag(), 0);
+  };
+  expect({0, 0, kBox, 1}, {}, "8 bytes for offset 262144");
+  expect({0, 0, 4, 1}, {}, "a flag at offset 4");
+  expect({kBox - 8, 16, 0, 1}, {}, "16 bytes for offset 262136");
+  expect({128, 16, 0, 1}, 1, "too long");             // its flags
+  expect({128, 16, 0, 1}, 2, "too long");             // its pieces
+  expect({128, 16, 0, 1}, 11, "of a box of 262144");  // a piece's size
+  EXPECT_THAT([] { End(1).channel.take({0, Immediate::data, 8}); },
+              ThrowsMessage<SystemError>(HasSubstr("batch 8")));
+}
+
+// Rank 1 spoils its route, and sends along it.
+void redispatch_spoiled(const std::function<void(core::Counts, core::Pick*)>& spoil,
+                        const std::function<void(Group&, const std::function<Received()>&)>& expect) {
+  EXPECT_TRUE(harness::launch(2, harness::Ranks::processes, [&](const Membership& membership) {
+    const auto machine = harness::Machine::open(Device::cpu, 0);
+    Group group(membership, {.timeout = std::chrono::seconds(20),
+                             .node = harness::node_of(membership.rank, 1),
+                             .log = [](std::string_view) {}});
+    harness::Trial trial({.experts = 4, .picks = 1, .ids = {{}, {0, 1, 0}}, .layout = Layout::expanded},
+                         group, *machine);
+    const Route route = trial.round_trip({}).route;
+    const auto send = [&] { return group.redispatch(trial.tokens(), route); };
+    if (membership.rank == 0) {
+      expect(group, send);
+      return !testing::Test::HasFailure();
+    }
+    const core::TableLayout layout(2, 4, 2, 3);
+    auto* const words = static_cast<i32*>(route.table.data);
+    spoil(core::Ledger{words + layout.ledger, 2}.sent(), reinterpret_cast<core::Pick*>(words + layout.plan));
+    try {
+      send();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it is rank 0 that is under test
+    }
+    return true;
+  }));
+}
+
+TEST(Wire, CountsThatNoBatchCouldHaveCutTheirSenderOff) {
+  for (const i32 count : {-1, 4}) {
+    redispatch_spoiled(
+        [&](core::Counts counts, core::Pick*) { counts.picks_of(1) = count; },
+        [](Group&, const auto& send) {
+          EXPECT_THAT(send, ThrowsMessage<Timeout>(HasSubstr(
+                                "rank 1 is dead (cut off for sending counts that 3 tokens cannot make)")));
+        });
+  }
+}
+
+TEST(Wire, MoreTokensThanPicksAreRefused) {
+  redispatch_spoiled([](core::Counts counts, core::Pick*) { counts.picks_of(0) = 0; },
+                     [](Group&, const auto& send) {
+                       EXPECT_THAT(
+                           send, ThrowsMessage<Refused>(HasSubstr("rank 1 sent counts that do not add up")));
+                     });
+}
+
+TEST(Wire, ANoteCannotPutARowOutsideTheOutput) {
+  redispatch_spoiled(
+      [](core::Counts, core::Pick* plan) {
+        plan[0].in_expert = INT32_MAX / 2;
+        plan[1].seat = 3;
+      },
+      [](Group&, const auto& send) { EXPECT_EQ(static_cast<const i32*>(send().experts.data)[1], 0); });
+}
+
+TEST(Cards, AreChosenByProviderAndInterface) {
+  const std::vector<Card> all{{"verbs", "mlx5_0", {}, {}},
+                              {"verbs", "mlx5_1", {}, {}},
+                              {"tcp", "lo", {}, {}},
+                              {"tcp", "ens9", {}, {}}};
+  EXPECT_EQ(choose(all, {"", "", "", false, 0}).interface, "mlx5_0");
+  EXPECT_EQ(choose(all, {"", "", "", false, 3}).interface, "mlx5_1");
+  EXPECT_EQ(choose(all, {"tcp", "", "", false, 3}).interface, "ens9");
+  EXPECT_EQ(choose(all, {"tcp", "", "", true, 0}).interface, "lo");
+  EXPECT_EQ(choose(all, {"", "ens9", "", true, 0}).provider, "tcp");
+  EXPECT_THAT([&] { choose(all, {"verbs", "lo", "", true, 0}); },
+              ThrowsMessage<SystemError>(HasSubstr("no interface lo; it has mlx5_0, mlx5_1")));
+}
+
+}  // namespace
+}  // namespace ferry::net
