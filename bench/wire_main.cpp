@@ -17,7 +17,8 @@ constexpr u32 kPlaces = 8;
 
 class Side {
  public:
-  Side(const net::Card& card, i32 rank) : peer_(1 - rank), endpoint_(card, 2, inbound_, outbound_) {}
+  Side(const net::Card& card, i32 rank)
+      : peer_(1 - rank), endpoint_(card, net::Endpoint::Waiting::polls, 2, 1, inbound_, outbound_) {}
 
   void connect(const Side& other) { endpoint_.connect(peer_, other.endpoint_.address()); }
 

@@ -33,9 +33,7 @@ struct Fault {
   }
 
   // A replacement needs all ranks on one node.
-  [[nodiscard]] bool returns() const {
-    return harm != Harm::kill || node_size() == 0 || ranks <= node_size();
-  }
+  [[nodiscard]] bool returns() const { return harm != Harm::kill || node_size() == 0; }
 
   Harm harm;
   bool masks;

@@ -50,6 +50,14 @@ std::vector<int> masked_ranks(const Group& group) {
   return ranks;
 }
 
+void expel(Rank& r, Group& group, int rank) {
+  r.barrier();
+  if (r.rank < 2) group.mask(rank, r.machine->stream());
+  wait_until([&] { return group.members()[rank].masked; });
+  r.machine->synchronize();
+  r.barrier();
+}
+
 void expect_flags(Rank& r, Group& group, const Trial& trial, const Route& route,
                   const std::vector<int>& lost) {
   const Scenario& scenario = trial.scenario();

@@ -53,6 +53,8 @@ class Cast {
 // With the smallest staging.
 Group masking_group(Rank& r);
 std::vector<int> masked_ranks(const Group& group);
+// Collective. Ranks 0 and 1 mask `rank`, and every rank hears of it.
+void expel(Rank& r, Group& group, int rank);
 
 // The flags must be set for just the tokens that pick one of `lost`.
 void expect_flags(Rank& r, Group& group, const Trial& trial, const Route& route,

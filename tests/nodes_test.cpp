@@ -36,6 +36,33 @@ TEST_P(Suite, NodesMayBeUnequalAndInterleaved) {
   });
 }
 
+// Rank 0 finishes a refused call at once, while rank 1's rows and counts for it are still on their way.
+TEST_P(Suite, TheBytesOfARefusedCallDoNotLandOnTheNext) {
+  SKIP_IF_NODES_ARE_SET();
+  run(2, [](Rank& r) {
+    r.options.node = harness::node_of(r.rank, 1);
+    r.options.force_reordering = true;
+    Group group = r.group();
+    const auto scenario = [](int tokens) {
+      Scenario batch = scattered({tokens, tokens}, 4, 2, tokens);
+      batch.hidden = 2048;
+      batch.max_tokens = tokens;
+      return batch;
+    };
+    Trial small(scenario(2), group, *r.machine);
+    Trial large(scenario(30), group, *r.machine);
+    r.barrier();
+    for (int round = 0; round < 60; ++round) {
+      if (r.rank == 0) {
+        EXPECT_THROW(group.refuse("is unwell", r.launch()), InvalidArgument);
+      } else {
+        r.failure_of<Refused>(group, 0, [&] { group.dispatch(small.tokens(), small.routing(), r.launch()); });
+      }
+      large.check(group.dispatch(large.tokens(), large.routing(), r.launch()));
+    }
+  });
+}
+
 TEST_P(Suite, AMissingProviderOrInterfaceIsNamed) {
   SKIP_IF_NODES_ARE_SET();
   run(2, [](Rank& r) {
@@ -106,6 +133,7 @@ TEST_P(Suite, NodesAreFoundFromTheirNetworkNamespaces) {
 void set_link(const char* state) {
   // NOLINTNEXTLINE(cert-env33-c, concurrency-mt-unsafe): the command is fixed, and one thread runs it
   ASSERT_EQ(std::system(fmt::format("ip link set eth0 {}", state).c_str()), 0);
+  std::this_thread::sleep_for(1200ms);  // The kernel takes up to a second to mark it as running.
 }
 
 TEST_P(Suite, ACutLinkIsNamed) {

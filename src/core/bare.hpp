@@ -25,12 +25,11 @@ FERRY_HD void run(Crew& crew, const BareCall& call) {
   if (halted(crew, call.lane) || !await_previous_call(crew, frame)) return abandon(crew, frame);
   if (call.refused) {
     publish_refusal(crew, call, frame);
-  } else {
-    publish(crew, frame, {.shape = {.operation = Operation::barrier}}, {});
-    if (conclude(crew, frame, compare_headers(crew, frame, call.waits)) == Outcome::halted)
-      return abandon(crew, frame);
+    return finish(crew, frame, Outcome::refused);
   }
-  finish(crew, frame);
+  publish(crew, frame, {.shape = {.operation = Operation::barrier}}, {});
+  const Outcome outcome = conclude(crew, frame, compare_headers(crew, frame, call.waits));
+  outcome == Outcome::halted ? abandon(crew, frame) : finish(crew, frame, outcome);
 }
 
 }  // namespace ferry::core

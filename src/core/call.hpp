@@ -14,6 +14,7 @@ struct LaneState {
 
   u64 sequence;    // of the last call that ended
   u64 called_off;  // the last call that was refused, in a group that masks
+  u64 unread;      // the last call whose bytes a rank of another node may not have waited for
   i32 era;         // names the group and its era, if it masks. Otherwise 0.
   // Counts of blocks, each back at zero when a launch ends.
   u32 counted;
@@ -88,7 +89,7 @@ struct Lane {
 
   // Sets a flag of an outbox, behind all that was written there. It wakes no one.
   FERRY_HD void tell(i32 peer, u64& flag, u64 value) const {
-    if (is_remote(peer)) return post(*parcels, *tickets, {nullptr, &flag, value, 0, 0}, Haste::now);
+    if (is_remote(peer)) return post(*parcels, *tickets, {nullptr, &flag, value, 0, Order::strict});
     store_release(flag, value);
   }
 };

@@ -93,7 +93,7 @@ FERRY_HD void run(Crew& crew, const CombineCall& call) {
     return outcome == Outcome::ok && frame.peers[rank].way_in == Way::direct;
   };
   bool stopped = outcome == Outcome::halted || forsaken(crew, frame, FERRY_WAIT_FOR(company), pulled_from);
-  if (!stopped) finish(crew, frame);
+  if (!stopped) finish(crew, frame, outcome);
   if (!stopped && outcome == Outcome::ok && offers_rows(call)) {
     // The caller may overwrite its rows as soon as the call ends.
     stopped = !await_ranks(crew, frame, Milestone::finished, frame.sequence, FERRY_WAIT_FOR(pulls),

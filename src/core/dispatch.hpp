@@ -144,7 +144,7 @@ FERRY_HD void run(Crew& crew, const DispatchCall& call) {
   if (outcome != Outcome::ok) spoil(crew, call);
   if (outcome == Outcome::halted) return abandon(crew, frame);
   if (frame.lane.masks() && call.steps.exchange && outcome == Outcome::ok) void_lost_rows(crew, call, frame);
-  if (call.steps.exchange || outcome == Outcome::refused) finish(crew, frame);
+  if (call.steps.exchange || outcome == Outcome::refused) finish(crew, frame, outcome);
 }
 
 }  // namespace ferry::core

@@ -239,15 +239,13 @@ class Unpack {
   // -1 for a pick of another rank's expert.
   [[nodiscard]] FERRY_HD i32 row_here(const Pick& pick, i32 source, i32 token) const {
     if (!pick.valid() || pick.rank != frame_.lane.rank) return -1;
-    if (call_.header.shape.layout == Layout::compact) return token;
-    const bool adds = receiver_counts(frame_, frame_.peers[source].way_in == Way::ahead);
     // A note from the wire may hold anything.
     const bool checks = frame_.is_remote(source);
     const i32 expert = pick.seat - call_.reader.seating.first_seat(frame_.lane.rank);
-    if (checks && (expert < 0 || expert >= call_.local_experts || pick.in_expert < 0 ||
-                   pick.in_expert >= frame_.totals[expert])) {
-      return -1;
-    }
+    if (checks && (expert < 0 || expert >= call_.local_experts)) return -1;
+    if (call_.header.shape.layout == Layout::compact) return token;
+    if (checks && (pick.in_expert < 0 || pick.in_expert >= frame_.totals[expert])) return -1;
+    const bool adds = receiver_counts(frame_, frame_.peers[source].way_in == Way::ahead);
     const i32 row = row_of(call_, frame_, pick) + (adds ? picks_below(frame_, pick.seat, source) : 0);
     return checks && static_cast<u32>(row) >= static_cast<u32>(call_.out_row_count) ? -1 : row;
   }

@@ -115,10 +115,10 @@ struct Frame : Tables, Site {
   // Hands `bytes` of an outbox at `data` to their reader, by a flag that follows them.
   template <class Idler>
   FERRY_HD void signal(i32 rank, u64& flag, u64 value, const void* data, i32 bytes,
-                       Haste haste = Haste::now) const {
+                       Order order = Order::strict) const {
     if (is_remote(rank)) {
       post(*lane.parcels, *lane.tickets,
-           {static_cast<const byte*>(data), &flag, value, static_cast<u32>(bytes), 0}, haste);
+           {static_cast<const byte*>(data), &flag, value, static_cast<u16>(bytes / 4), order});
     } else {
       store_release(flag, value);
       Idler::wake(lane.peers[rank].window);

@@ -39,7 +39,18 @@ template <class Crew>
 FERRY_HD bool await_previous_call(Crew& crew, const Frame& frame, i32 tokens = 0) {
   if (crew.block() == 0 && is_scribe(crew))
     frame.lane.state->log.start(frame.sequence, frame.errand.operation, tokens, Crew::Idler::now_ns());
-  return await_ranks(crew, frame, Milestone::finished, frame.sequence - 1, FERRY_WAIT_FOR(previous_call));
+  const u64 last = frame.sequence - 1;
+  if (!await_ranks(crew, frame, Milestone::finished, last, FERRY_WAIT_FOR(previous_call))) return false;
+  if (!frame.lane.spans_nodes()) return true;
+  // A rank finishes a call that is refused without waiting for its bytes, which could then land on this
+  // call's.
+  const auto may_be_in_flight = [&](i32 rank) {
+    return frame.is_remote(rank) &&
+           (frame.lane.state->unread == last ||
+            (frame.lane.masks() && load_relaxed(frame.reached(Milestone::refused, rank)) == last));
+  };
+  return await_ranks(crew, frame, Milestone::delivered, last, FERRY_WAIT_FOR(previous_call),
+                     may_be_in_flight);
 }
 
 // The bytes from `first` up to `end`.
@@ -263,7 +274,9 @@ FERRY_HD Outcome conclude(Crew& crew, const Frame& frame, Outcome own) {
 
 // Ends the call: this rank will read nothing more of it, so the peers may write the next.
 template <class Crew>
-FERRY_HD void finish(Crew& crew, const Frame& frame) {
+FERRY_HD void finish(Crew& crew, const Frame& frame, Outcome outcome) {
+  if (frame.lane.spans_nodes() && outcome != Outcome::ok && crew.thread() == 0)
+    frame.lane.state->unread = frame.sequence;
   announce(crew, frame, Milestone::finished);
   if (crew.thread() == 0) frame.lane.state->sequence = frame.sequence;
   if (is_scribe(crew)) frame.lane.state->log.end(frame.sequence, Crew::Idler::now_ns());

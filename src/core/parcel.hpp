@@ -6,13 +6,18 @@
 
 namespace ferry::core {
 
+// A ring's messages and credits are `loose`. They may pass each other, and their sender will `nudge` before
+// it waits or ends.
+enum class Order : u16 { strict, loose };
+
 // Bytes of an outbox that are ready, if any, and the flag to set behind them.
 struct alignas(32) Parcel {
   const byte* data;
   u64* flag;
   u64 value;
-  u32 bytes;
-  u32 ticket;  // Its place in the queue, plus 1. Released last.
+  u16 words;  // of 4 bytes. A slot, and the largest counts, have fewer than 2^16.
+  Order order;
+  u32 ticket = 0;  // Its place in the queue, plus 1. Released last.
 };
 
 struct ParcelQueue {
@@ -39,12 +44,9 @@ FERRY_HD void nudge([[maybe_unused]] const ParcelQueue& queue) {
 #endif
 }
 
-// Whether the sender will `nudge` before it waits or ends.
-enum class Haste : bool { later, now };
-
 // The proxy takes parcels in the order of their tickets, whatever the network does. So this waits for no
 // peer.
-FERRY_HD void post(ParcelQueue& queue, Tickets& tickets, const Parcel& parcel, Haste haste) {
+FERRY_HD void post(ParcelQueue& queue, Tickets& tickets, const Parcel& parcel) {
   const u64 place = add_relaxed(tickets.issued, u64{1});
   while (place >= load_acquire<Scope::rank>(tickets.taken) + ParcelQueue::kParcels) {
     nudge(queue);
@@ -54,9 +56,10 @@ FERRY_HD void post(ParcelQueue& queue, Tickets& tickets, const Parcel& parcel, H
   entry.data = parcel.data;
   entry.flag = parcel.flag;
   entry.value = parcel.value;
-  entry.bytes = parcel.bytes;
+  entry.words = parcel.words;
+  entry.order = parcel.order;
   store_release(entry.ticket, static_cast<u32>(place + 1));
-  if (haste == Haste::now || place % queue.batch == 0) nudge(queue);
+  if (parcel.order == Order::strict || place % queue.batch == 0) nudge(queue);
 }
 
 }  // namespace ferry::core

@@ -144,7 +144,7 @@ class Legs {
       // Whole slots go to another node, so that neighbors make one write.
       frame_.signal<typename Agent::Idler>(leg.rank, *leg.signal, flag_value(frame_.sequence, leg.lap),
                                            leg.row, static_cast<i32>(format.ring(Way::networked).slot_bytes),
-                                           Haste::later);
+                                           Order::loose);
       if (leg.rank == frame_.lane.rank) continue;
       LinkCounters& link = frame_.lane.traffic[leg.rank];
       if (leg.row != nullptr) add_relaxed<u64>(link.sent, row_bytes + scale_bytes);
@@ -171,7 +171,7 @@ class Legs {
     if (leg.signal == nullptr) return;
     const u64 value = flag_value(frame.sequence, leg.lap);
     if (frame.is_remote(leg.rank))
-      return frame.signal<typename Agent::Idler>(leg.rank, *leg.signal, value, nullptr, 0, Haste::later);
+      return frame.signal<typename Agent::Idler>(leg.rank, *leg.signal, value, nullptr, 0, Order::loose);
     agent.mover().credit(*leg.signal, value);
     Agent::Idler::wake(frame.lane.peers[leg.rank].window);
   }

@@ -18,6 +18,7 @@ enum class Milestone : u8 {
   finished,
   stalled,    // it has waited for half of its deadline, so it is alive and held up by another rank
   abandoned,  // it has given up on that call
+  delivered,  // Written by this rank's own proxy: all that it sent in that call has landed there.
   refused,    // it has turned that call down. Only a group that masks needs to be told.
   halted,  // not a sequence number: it has given up in some lane, and this is the rank that it blames, plus 1
   count

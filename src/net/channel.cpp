@@ -60,11 +60,16 @@ class Sheet {
 }  // namespace
 
 void Channel::add(const Item& item) {
-  // So that pulses do not pile up for a peer that takes nothing.
-  if (item.bytes == 0 && !items_.empty() && items_.back().flag == item.flag) {
-    items_.back().value = item.value;
+  if (item.order == core::Order::loose) {
+    // A GPU's warps fill a ring out of order. Credits go first, and then the slots by lap and place.
+    const auto turn = [](const Item& of) { return std::tuple(of.bytes != 0, of.value, of.flag); };
+    const auto loose = items_.begin() + static_cast<std::ptrdiff_t>(settled_);
+    items_.insert(std::ranges::upper_bound(loose, items_.end(), turn(item), {}, turn), item);
+  } else if (item.bytes == 0 && !items_.empty() && items_.back().flag == item.flag) {
+    items_.back().value = item.value;  // so that pulses do not pile up for a peer that takes nothing
   } else {
     items_.push_back(item);
+    settled_ = items_.size();
   }
 }
 
@@ -96,6 +101,8 @@ void Channel::pack(u64 max_write_bytes) {
        items_.pop_front()) {
     const Item& item = items_.front();
     bytes += item.bytes;
+    settled_ -= settled_ > 0 ? 1 : 0;
+    if (item.order == core::Order::strict) unconfirmed_.at(sent_ % Berth::kBatches).push_back(item);
     if (item.bytes > 0) ranges_.push_back({item.offset, item.bytes});
     sheet.write(Flag{item.flag, item.value});
     ++manifest.flags;
@@ -122,22 +129,28 @@ void Channel::pack(u64 max_write_bytes) {
 
 void Channel::queue(Range range, Immediate::Kind kind) {
   writes_.push_back({peer_, berth_.out + range.offset, berth_.offset_there + range.offset,
-                     static_cast<u32>(range.bytes), Immediate{me_, kind, sent_}.word()});
+                     static_cast<u32>(range.bytes), Immediate{me_, kind, sent_}.word(), true});
 }
 
 // Receipts overtake each other too.
 void Channel::confirm(u32 applied) {
   const u32 more = (applied - confirmed_) % Immediate::kNumbers;
-  if (more <= sent_ - confirmed_) confirmed_ += more;
+  if (more > sent_ - confirmed_) return;
+  for (const u32 end = confirmed_ + more; confirmed_ != end; ++confirmed_) {
+    std::vector<Item>& items = unconfirmed_.at(confirmed_ % Berth::kBatches);
+    for (const Item& item : items) hooks_.confirmed(berth_.in, item.flag, item.value);
+    items.clear();
+  }
 }
 
 bool Channel::take(Immediate immediate) {
   if (immediate.kind > Immediate::farewell) throw SystemError("a write of no known kind");
   if (immediate.kind >= Immediate::receipt) {
+    const u32 before = confirmed_;
     confirm(immediate.number);
     if (immediate.kind == Immediate::ping) say(Immediate::receipt);
     peer_has_left_ |= immediate.kind == Immediate::farewell;
-    return false;
+    return confirmed_ != before;
   }
   if ((immediate.number - applied_) % Immediate::kNumbers >= Berth::kBatches)
     throw SystemError(
@@ -179,7 +192,7 @@ bool Channel::apply_next() {
     const auto flag = flags.read<Flag>();
     check({flag.offset, sizeof(u64)});
     if (flag.offset % sizeof(u64) != 0) throw SystemError(fmt::format("a flag at offset {}", flag.offset));
-    inspector_(berth_.in, flag.offset);
+    hooks_.inspect(berth_.in, flag.offset, flag.value);
     core::store_release(*reinterpret_cast<u64*>(berth_.in + flag.offset), flag.value);
   }
   return true;

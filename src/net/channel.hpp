@@ -11,6 +11,7 @@
 #include <span>
 #include <vector>
 
+#include "core/parcel.hpp"
 #include "net/wire.hpp"
 
 namespace ferry::net {
@@ -56,14 +57,19 @@ class Channel {
     u32 bytes;
     u64 flag;
     u64 value;
+    core::Order order = core::Order::strict;
   };
 
-  // Looks over the box before the flag at an offset is set, and throws `SystemError` if the reader must not
-  // see it.
-  using Inspector = std::function<void(byte* box, u64 flag)>;
+  // Both get the inbox, and the offset and value of a flag.
+  struct Hooks {
+    // Before it is set here. It throws `SystemError` if the reader must not see it.
+    std::function<void(byte*, u64, u64)> inspect;
+    // Once a strict one has been set there.
+    std::function<void(byte*, u64, u64)> confirmed;
+  };
 
-  Channel(i32 me, i32 peer, const Berth& berth, Inspector inspector)
-      : me_(me), peer_(peer), berth_(berth), inspector_(std::move(inspector)) {}
+  Channel(i32 me, i32 peer, const Berth& berth, Hooks hooks)
+      : me_(me), peer_(peer), berth_(berth), hooks_(std::move(hooks)) {}
 
   void add(const Item& item);
   // Posts what it can. Returns whether it has posted anything.
@@ -71,7 +77,7 @@ class Channel {
   // Has `send` write this kind of immediate once.
   void say(Immediate::Kind kind) { word_due_ = std::max(word_due_.value_or(kind), kind); }
 
-  // Returns whether it has set any flag. Throws `SystemError` for what no channel would have sent.
+  // Returns whether the inbox may have changed. Throws `SystemError` for what no channel would have sent.
   bool take(Immediate immediate);
 
   [[nodiscard]] bool has_work() const {
@@ -79,6 +85,7 @@ class Channel {
   }
   // The peer has applied all that was added.
   [[nodiscard]] bool is_flushed() const { return items_.empty() && confirmed_ == sent_; }
+  [[nodiscard]] bool owes_receipt() const { return reported_ != applied_; }
   [[nodiscard]] bool peer_has_left() const { return peer_has_left_; }
 
  private:
@@ -101,9 +108,11 @@ class Channel {
   i32 me_;
   i32 peer_;
   Berth berth_;
-  Inspector inspector_;
+  Hooks hooks_;
 
   std::deque<Item> items_;
+  std::size_t settled_ = 0;                                     // of those, up to the last strict one
+  std::array<std::vector<Item>, Berth::kBatches> unconfirmed_;  // the strict ones of each batch
   std::deque<Write> writes_;
   std::vector<Range> ranges_;
   std::optional<Immediate::Kind> word_due_;

@@ -24,21 +24,23 @@ void Endpoint::open(Owned<Object>& object, std::string_view action, Open functio
   object.reset(opened);
 }
 
-Endpoint::Endpoint(Card card, i32 ranks, std::span<byte> inbound, std::span<byte> outbound)
+Endpoint::Endpoint(Card card, Waiting waiting, i32 ranks, std::size_t remotes, std::span<byte> inbound,
+                   std::span<byte> outbound)
     : card_(std::move(card)), peers_(ranks) {
   fi_info& info = *card_.info;
-  const std::size_t writes = std::min(kMostInFlight, info.tx_attr->size);
+  most_in_flight_ = static_cast<i32>(std::clamp<std::size_t>(info.tx_attr->size / remotes, 2, 64));
+  const std::size_t writes = most_in_flight_ * remotes;
   // Such a provider uses up a receive for each write that lands.
   receives_ = ((info.mode | info.rx_attr->mode) & FI_RX_CQ_DATA) != 0;
   contexts_.resize(writes + (receives_ ? std::min(kMostInFlight, info.rx_attr->size) : 0),
-                   {{}, Context::kReceive});
+                   {{}, Context::kReceive, false});
   for (Context& context : contexts_)
     (free_writes_.size() < writes ? free_writes_ : free_receives_).push_back(&context);
 
   open(fabric_, "open the network",
        [&](auto** out) { return library_.fabric(info.fabric_attr, out, nullptr); });
   open(domain_, "open the card", [&](auto** out) { return fi_domain(fabric_.get(), &info, out, nullptr); });
-  open_queue();
+  open_queue(waiting);
   fi_av_attr table{};
   table.count = ranks;
   open(addresses_, "make an address table",
@@ -50,7 +52,8 @@ Endpoint::Endpoint(Card card, i32 ranks, std::span<byte> inbound, std::span<byte
   library_.check(fi_enable(endpoint_.get()), "listen on " + card_.interface);
   register_memory(inbound_, inbound, FI_REMOTE_WRITE);
   register_memory(outbound_, outbound, FI_WRITE);
-  post_receives();
+  if (receives_) register_memory(received_, std::as_writable_bytes(std::span(&received_word_, 1)), FI_RECV);
+  library_.check(post_receives(), "post receives");
 
   std::size_t size = address_.name.size();
   library_.check(fi_getname(&endpoint_->fid, address_.name.data(), &size), "learn the endpoint's address");
@@ -60,13 +63,13 @@ Endpoint::Endpoint(Card card, i32 ranks, std::span<byte> inbound, std::span<byte
 }
 
 // Not every provider has a descriptor to sleep on.
-void Endpoint::open_queue() {
+void Endpoint::open_queue(Waiting waiting) {
   fi_cq_attr attributes{};
-  attributes.size = 8 * kMostInFlight;
+  attributes.size = 2 * contexts_.size() + 4 * kMostInFlight;
   attributes.format = FI_CQ_FORMAT_DATA;
   open(queue_, "make a completion queue", [&](auto** out) {
     attributes.wait_obj = FI_WAIT_FD;
-    if (fi_cq_open(domain_.get(), &attributes, out, nullptr) == 0) return 0;
+    if (waiting == Waiting::sleeps && fi_cq_open(domain_.get(), &attributes, out, nullptr) == 0) return 0;
     attributes.wait_obj = FI_WAIT_NONE;
     return fi_cq_open(domain_.get(), &attributes, out, nullptr);
   });
@@ -86,11 +89,13 @@ void Endpoint::register_memory(Owned<fid_mr>& region, std::span<byte> memory, u6
   library_.check(fi_mr_enable(region.get()), "enable registered memory");
 }
 
-void Endpoint::post_receives() {
-  while (!free_receives_.empty() &&
-         fi_recv(endpoint_.get(), nullptr, 0, nullptr, FI_ADDR_UNSPEC, free_receives_.back()) == 0) {
-    free_receives_.pop_back();
+ssize_t Endpoint::post_receives() {
+  for (; !free_receives_.empty(); free_receives_.pop_back()) {
+    const ssize_t result = fi_recv(endpoint_.get(), &received_word_, sizeof received_word_,
+                                   fi_mr_desc(received_.get()), FI_ADDR_UNSPEC, free_receives_.back());
+    if (result != 0) return result == -FI_EAGAIN ? 0 : result;
   }
+  return 0;
 }
 
 void Endpoint::connect(i32 rank, const Address& address) {
@@ -102,10 +107,11 @@ void Endpoint::connect(i32 rank, const Address& address) {
 }
 
 bool Endpoint::write(const Write& write) {
-  if (free_writes_.empty()) return false;
   Peer& peer = peers_[write.rank];
+  if (peer.in_flight == most_in_flight_) return false;
   Context* const context = free_writes_.back();
   context->rank = write.rank;
+  context->vital = write.vital;
   const ssize_t result =
       fi_writedata(endpoint_.get(), write.from, write.bytes, fi_mr_desc(outbound_.get()), write.immediate,
                    peer.handle, peer.base + write.offset, peer.key, context);
@@ -126,7 +132,8 @@ void Endpoint::complete(Context* context, int error) {
   if (context->rank == Context::kReceive) return free_receives_.push_back(context);
   Peer& peer = peers_[context->rank];
   --peer.in_flight;
-  if (error != 0) peer.error = error;
+  if (!peer.broken) peer.error = error;
+  peer.broken |= error != 0 && context->vital;
   free_writes_.push_back(context);
 }
 
@@ -159,12 +166,14 @@ void Endpoint::idle(int bell, std::chrono::microseconds time) {
   ::ppoll(entries.data(), entries.size(), &limit, nullptr);
 }
 
-// A provider that cannot connect again says only "not now". With nothing in flight, that is no backlog.
-std::optional<std::string> Endpoint::fault(i32 rank) const {
+// A tcp provider that cannot connect again says only "not now". With nothing in flight, that is no backlog.
+// With verbs it may be: a stopped peer gives no credits.
+std::optional<Fault> Endpoint::fault(i32 rank) const {
   const Peer& peer = peers_[rank];
-  if (peer.error != 0) return library_.strerror(peer.error);
-  if (peer.refused_since && Clock::now() - *peer.refused_since > std::chrono::milliseconds(300))
-    return "no connection";
+  if (peer.error != 0) return Fault{library_.strerror(peer.error), peer.broken};
+  if (card_.provider == "tcp" && peer.refused_since &&
+      Clock::now() - *peer.refused_since > std::chrono::milliseconds(300))
+    return Fault{"no connection", false};
   return std::nullopt;
 }
 

@@ -14,7 +14,11 @@ namespace ferry::net {
 
 class Endpoint final : public Wire {
  public:
-  Endpoint(Card card, i32 ranks, std::span<byte> inbound, std::span<byte> outbound);
+  // One that is only polled saves two system calls a completion, and can only nap.
+  enum class Waiting : bool { polls, sleeps };
+
+  Endpoint(Card card, Waiting waiting, i32 ranks, std::size_t remotes, std::span<byte> inbound,
+           std::span<byte> outbound);
 
   [[nodiscard]] const Address& address() const { return address_; }
   void connect(i32 rank, const Address& address);
@@ -23,7 +27,7 @@ class Endpoint final : public Wire {
   bool write(const Write& write) override;
   bool poll(const std::function<void(u32)>& landed) override;
   void idle(int bell, std::chrono::microseconds time) override;
-  [[nodiscard]] std::optional<std::string> fault(i32 rank) const override;
+  [[nodiscard]] std::optional<Fault> fault(i32 rank) const override;
 
  private:
   struct Closer {
@@ -38,6 +42,7 @@ class Endpoint final : public Wire {
 
     fi_context2 scratch;
     i32 rank;
+    bool vital;
   };
 
   struct Peer {
@@ -47,13 +52,14 @@ class Endpoint final : public Wire {
     i32 in_flight = 0;
     std::optional<Clock::time_point> refused_since;
     int error = 0;
+    bool broken = false;  // a vital write has failed
   };
 
   template <class Object, class Open>
   void open(Owned<Object>& object, std::string_view action, Open function);
-  void open_queue();
+  void open_queue(Waiting waiting);
   void register_memory(Owned<fid_mr>& region, std::span<byte> memory, u64 access);
-  void post_receives();
+  ssize_t post_receives();
   void complete(Context* context, int error);
 
   const Library& library_ = Library::get();
@@ -63,6 +69,9 @@ class Endpoint final : public Wire {
   std::vector<Context*> free_receives_;
   std::vector<Peer> peers_;
   Address address_;
+  // For each peer, so that one that takes nothing cannot hold up the others.
+  i32 most_in_flight_ = 0;
+  u64 received_word_ = 0;
   bool receives_ = false;
   int queue_descriptor_ = -1;
 
@@ -73,6 +82,7 @@ class Endpoint final : public Wire {
   Owned<fid_av> addresses_;
   Owned<fid_mr> inbound_;
   Owned<fid_mr> outbound_;
+  Owned<fid_mr> received_;
   Owned<fid_ep> endpoint_;
 };
 

@@ -68,6 +68,7 @@ std::shared_ptr<fi_info> hints() {
   hints->mode = FI_CONTEXT | FI_CONTEXT2 | FI_RX_CQ_DATA;
   hints->ep_attr->type = FI_EP_RDM;
   hints->domain_attr->threading = FI_THREAD_DOMAIN;
+  hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;  // the proxy polls, and needs no second thread
   hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
   hints->domain_attr->cq_data_size = sizeof(std::uint32_t);
   hints->domain_attr->mr_mode =
@@ -94,8 +95,8 @@ Card card_of(const fi_info& info) {
 // of MiB of buffers for messages, and an address of IPv4 is the likeliest to be routed.
 auto drawbacks_of(const Card& card) {
   const std::string_view layers = card.info->fabric_attr->prov_name;
-  return std::tuple(std::ranges::find(kProviders, card.provider), layers.ends_with("rxd"),
-                    layers.find(';') != std::string_view::npos, card.info->addr_format == FI_SOCKADDR_IN6);
+  return std::tuple(std::ranges::find(kProviders, card.provider), layers.find(';') != std::string_view::npos,
+                    card.info->addr_format == FI_SOCKADDR_IN6);
 }
 
 // The bridges that a card shares with a device, as sysfs nests them.
@@ -141,7 +142,13 @@ std::vector<Card> cards() {
 
   std::vector<Card> all;
   for (const fi_info* info = list.get(); info != nullptr; info = info->next) all.push_back(card_of(*info));
-  std::erase_if(all, [](const Card& card) { return std::ranges::count(kProviders, card.provider) == 0; });
+  std::erase_if(all, [](const Card& card) {
+    // Datagrams under rxd only stand in for RDMA, and an endpoint with no address would listen everywhere.
+    const bool emulated = std::string_view(card.info->fabric_attr->prov_name).ends_with("rxd");
+    const bool unbound =
+        card.provider == "tcp" && (card.info->src_addr == nullptr || card.interface == "net");
+    return emulated || unbound || std::ranges::count(kProviders, card.provider) == 0;
+  });
   std::ranges::stable_sort(all, {}, drawbacks_of);
   std::set<std::pair<std::string, std::string>> seen;
   std::erase_if(all, [&](const Card& card) { return !seen.emplace(card.provider, card.interface).second; });

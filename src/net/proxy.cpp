@@ -17,13 +17,13 @@ using namespace std::chrono_literals;
 constexpr auto kHeartbeat = 100ms;
 // A peer that is silent for this long is unreachable, or dead if the provider has lost it too.
 constexpr auto kSilence = 500ms;
-// A flush gives up on it after this long.
+// Closing gives up on it after this long.
 constexpr auto kLongSilence = 3s;
 
 }  // namespace
 
 Proxy::Proxy(i32 rank, std::unique_ptr<Wire> wire, const std::vector<Remote>& remotes,
-             const Channel::Inspector& inspector, core::ParcelQueue& queue, std::function<void()> wake)
+             const Channel::Hooks& hooks, core::ParcelQueue& queue, std::function<void()> wake)
     : wire_(std::move(wire)),
       queue_(queue),
       wake_(std::move(wake)),
@@ -34,7 +34,7 @@ Proxy::Proxy(i32 rank, std::unique_ptr<Wire> wire, const std::vector<Remote>& re
   lines_.reserve(remotes.size());
   for (const Remote& remote : remotes)
     by_rank_[remote.rank] =
-        &lines_.emplace_back(Line{remote.rank, Channel(rank, remote.rank, remote.berth, inspector)});
+        &lines_.emplace_back(Line{remote.rank, Channel(rank, remote.rank, remote.berth, hooks)});
   queue_.proxy = this;
   queue_.rouse = [](void* proxy) {
     static_cast<Proxy*>(proxy)->nudged_ = true;
@@ -46,7 +46,7 @@ Proxy::Proxy(i32 rank, std::unique_ptr<Wire> wire, const std::vector<Remote>& re
 }
 
 Proxy::~Proxy() {
-  flush();
+  flush(kLongSilence);
   {
     const std::lock_guard lock(mutex_);
     leaving_ = true;
@@ -68,19 +68,21 @@ i32 Proxy::await_contact(Clock::time_point deadline) {
 void Proxy::post(u64& flag, u64 value) {
   {
     const std::lock_guard lock(mutex_);
-    from_host_.push_back({nullptr, &flag, value, 0, 0});
+    from_host_.push_back({nullptr, &flag, value, 0, core::Order::strict});
     has_orders_ = true;
   }
   rouse();
 }
 
-void Proxy::flush() {
+i32 Proxy::flush(Clock::duration patience) {
   std::unique_lock lock(mutex_);
   const u64 mine = ++flushes_asked_;
   flush_asked_ = Clock::now();
+  flush_patience_ = patience;
   has_orders_ = true;
   rouse();
   changed_.wait(lock, [&] { return flushes_done_ >= mine; });
+  return unflushed_;
 }
 
 Proxy::Health Proxy::health(i32 rank) const {
@@ -159,8 +161,8 @@ void Proxy::route(const core::Parcel& parcel) {
   const u64 flag = reinterpret_cast<const byte*>(parcel.flag) - outbound_;
   Line& line = lines_[flag / berth_bytes_];
   if (!line.end.empty()) return;
-  const u64 data = parcel.bytes == 0 ? 0 : (parcel.data - outbound_) % berth_bytes_;
-  line.channel.add({data, parcel.bytes, flag % berth_bytes_, parcel.value});
+  const u64 data = parcel.words == 0 ? 0 : (parcel.data - outbound_) % berth_bytes_;
+  line.channel.add({data, parcel.words * 4U, flag % berth_bytes_, parcel.value, parcel.order});
   attend(line);
 }
 
@@ -193,6 +195,16 @@ bool Proxy::send() {
   return posted;
 }
 
+void Proxy::look_after(Line& line) {
+  line.heard = line.last_heard;
+  if (!line.heard || !line.end.empty()) return;
+  const std::optional<Fault> fault = wire_->fault(line.rank);
+  // What it sent last may still be landing, so even a final fault gets a second look.
+  const bool final = fault && fault->final && std::exchange(line.doubted, true);
+  if (final || (fault && now_ - *line.heard > kSilence)) line.end = fault->reason;
+  if (line.channel.peer_has_left()) line.end = "it has closed its group";
+}
+
 void Proxy::keep_house() {
   const std::lock_guard lock(mutex_);
   has_orders_ = false;
@@ -203,21 +215,21 @@ void Proxy::keep_house() {
   if (beats) next_beat_ = now_ + kHeartbeat;
   const bool flushes = flushes_done_ != flushes_asked_;
   bool flushed = true;
+  i32 unflushed = -1;
   for (Line& line : lines_) {
-    line.heard = line.last_heard;
-    if (line.channel.peer_has_left() && line.end.empty()) line.end = "it has closed its group";
-    const Clock::duration silence = line.heard ? now_ - *line.heard : Clock::duration::max();
-    if (line.heard && line.end.empty() && silence > kSilence) line.end = wire_->fault(line.rank).value_or("");
+    look_after(line);
+    if (!line.end.empty() || !line.channel.is_flushed()) unflushed = line.rank;
     if (!line.end.empty()) continue;
 
-    const bool owed =
-        !line.channel.is_flushed() && line.heard && std::min(silence, now_ - flush_asked_) < kLongSilence;
+    const bool owed = !line.channel.is_flushed() && line.heard &&
+                      now_ - std::max(*line.heard, flush_asked_) < flush_patience_;
     flushed &= !owed;
-    if (beats) line.channel.say(Immediate::receipt);
+    if (beats || line.channel.owes_receipt()) line.channel.say(Immediate::receipt);
     if (flushes && owed) line.channel.say(Immediate::ping);
     if (leaving_ && line.heard && !said_farewell_) line.channel.say(Immediate::farewell);
     attend(line);
   }
+  if (flushes) unflushed_ = unflushed;
   if (flushed) flushes_done_ = flushes_asked_;
   // A farewell only saves the peers some time, so it is not waited for.
   if (leaving_) over_ = std::exchange(said_farewell_, true);

@@ -27,8 +27,8 @@ class Proxy {
   };
 
   // `wake` tells a CPU's calls that flags have been set. It is null for a GPU, which polls and is polled.
-  Proxy(i32 rank, std::unique_ptr<Wire> wire, const std::vector<Remote>& remotes,
-        const Channel::Inspector& inspector, core::ParcelQueue& queue, std::function<void()> wake);
+  Proxy(i32 rank, std::unique_ptr<Wire> wire, const std::vector<Remote>& remotes, const Channel::Hooks& hooks,
+        core::ParcelQueue& queue, std::function<void()> wake);
   Proxy(const Proxy&) = delete;
   Proxy& operator=(const Proxy&) = delete;
   // Flushes first.
@@ -38,8 +38,9 @@ class Proxy {
   [[nodiscard]] i32 await_contact(Clock::time_point deadline);
   // For the host. It comes after the parcels of the launches that have ended.
   void post(u64& flag, u64 value);
-  // Until every peer that has a heartbeat has applied all that was posted.
-  void flush();
+  // Until every peer has applied all that was posted, or has been silent for `patience`. Returns one that has
+  // not, or -1.
+  i32 flush(Clock::duration patience);
 
   [[nodiscard]] Health health(i32 rank) const;
   // Until its next heartbeat, or for as long as it takes to find it dead.
@@ -49,6 +50,7 @@ class Proxy {
   struct Line {
     i32 rank;
     Channel channel;
+    bool doubted = false;
     bool busy = false;  // is listed in `busy_`
     std::optional<Clock::time_point> last_heard = std::nullopt;
     // These two are read by other threads, under the mutex.
@@ -64,6 +66,7 @@ class Proxy {
   bool send();
   void attend(Line& line);
   void keep_house();
+  void look_after(Line& line);
   void rest();
   void rouse();
 
@@ -94,6 +97,8 @@ class Proxy {
   u64 flushes_asked_ = 0;
   u64 flushes_done_ = 0;
   Clock::time_point flush_asked_;
+  Clock::duration flush_patience_{};
+  i32 unflushed_ = -1;
   bool leaving_ = false;
   std::thread thread_;
 };

@@ -36,7 +36,7 @@ class Shuffle final : public Wire {
     wire_->idle(bell, held_.empty() ? time : std::min(time, std::chrono::microseconds(50)));
   }
 
-  [[nodiscard]] std::optional<std::string> fault(i32 rank) const override { return wire_->fault(rank); }
+  [[nodiscard]] std::optional<Fault> fault(i32 rank) const override { return wire_->fault(rank); }
 
  private:
   std::unique_ptr<Wire> wire_;

@@ -18,6 +18,12 @@ struct Write {
   u64 offset;        // in the receiver's inbound memory
   u32 bytes;
   u32 immediate;
+  bool vital = false;  // Nothing makes up for its loss.
+};
+
+struct Fault {
+  std::string reason;
+  bool final;  // False: it means nothing while the rank has a heartbeat.
 };
 
 class Wire {
@@ -35,7 +41,7 @@ class Wire {
   // Until something may have happened, the descriptor `bell` can be read, or at most for `time`.
   virtual void idle(int bell, std::chrono::microseconds time) = 0;
   // Why no write can get to a rank, if that is known. A write to a dead one may still seem to succeed.
-  [[nodiscard]] virtual std::optional<std::string> fault(i32 rank) const = 0;
+  [[nodiscard]] virtual std::optional<Fault> fault(i32 rank) const = 0;
 };
 
 }  // namespace ferry::net

@@ -269,7 +269,7 @@ void Engine::reset() {
     }
     return sequences;
   });
-  if (network_) together(membership_, [&] { network_->proxy().flush(); });
+  if (network_) together(membership_, [&] { network_->flush(timeout()); });
   together(membership_, [&] {
     for (i32 index = 0; index < options_.lanes; ++index) {
       u64 sequence = 0;
@@ -307,6 +307,7 @@ void Engine::start_era(u64 era) {
   const auto name = static_cast<i32>(((*roster_)[0].nonce % INT32_MAX + era) % INT32_MAX + 1);
   for (i32 index = 0; index < options_.lanes; ++index) {
     backend_->copy(&lane_states_[index].sequence, &sequence, sizeof sequence);
+    backend_->copy(&lane_states_[index].unread, &sequence, sizeof sequence);
     backend_->copy(&lane_states_[index].era, &name, sizeof name);
   }
   eras_.settled = era;

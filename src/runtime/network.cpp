@@ -46,12 +46,27 @@ void check_notice(const core::WindowLayout& layout, byte* box, i32 ranks) {
   fit(&counts.picks_of(0), shape.experts, picks, picks);
 }
 
-net::Channel::Inspector inspector_of(const core::WindowLayout& layout, i32 ranks) {
-  return [layout, ranks](byte* boxes, u64 flag) {
-    byte* const box = boxes + flag / layout.box_bytes() * layout.box_bytes();
-    if (reinterpret_cast<u64*>(boxes + flag) == &core::WindowLayout::milestone(box, core::Milestone::headed))
-      check_notice(layout, box, ranks);
+// What the proxy, which knows nothing of the protocol, is to do about some of its flags.
+net::Channel::Hooks hooks_of(const core::WindowLayout& layout, i32 ranks) {
+  using core::Milestone;
+  const auto box_bytes = static_cast<u64>(layout.box_bytes());
+  const auto is = [box_bytes](u64 flag, Milestone which) {
+    return flag % box_bytes == static_cast<u64>(which) * sizeof(u64);
   };
+  return {.inspect =
+              [=](byte* boxes, u64 flag, u64 value) {
+                if (is(flag, Milestone::headed))
+                  check_notice(layout, boxes + flag / box_bytes * box_bytes, ranks);
+                if (is(flag, Milestone::halted) && value > static_cast<u64>(ranks))
+                  throw SystemError(fmt::format("a verdict on rank {}", value - 1));
+              },
+          .confirmed =
+              [=](byte* boxes, u64 flag, u64 value) {
+                if (!is(flag, Milestone::finished)) return;
+                core::store_release(
+                    core::WindowLayout::milestone(boxes + flag / box_bytes * box_bytes, Milestone::delivered),
+                    value);
+              }};
 }
 
 }  // namespace
@@ -63,6 +78,8 @@ Network::Network(const Membership& membership, const Roster& roster, backend::Ba
     net::Address address;
     Text<32> provider;
   };
+  using Waiting = net::Endpoint::Waiting;
+  const Waiting waiting = options.device == Device::cpu ? Waiting::sleeps : Waiting::polls;
   std::unique_ptr<net::Endpoint> endpoint;
   const std::vector<Introduction> peers = gather(membership, [&] {
     try {
@@ -71,9 +88,9 @@ Network::Network(const Membership& membership, const Roster& roster, backend::Ba
                                      roster.on_one_machine(), roster.place_of(rank_)});
       card_ = {card.provider, card.interface, card.pci};
       const std::span<byte> inbound = make_berths(roster, backend, layout.box_bytes() * options.lanes);
-      endpoint = std::make_unique<net::Endpoint>(card, membership.ranks, inbound,
+      endpoint = std::make_unique<net::Endpoint>(card, waiting, membership.ranks, remotes_.size(), inbound,
                                                  std::span(inbound.data() + inbound.size(), inbound.size()));
-      return Introduction{endpoint->address(), Text<32>(card.provider)};
+      return Introduction{endpoint->address(), Text<32>(card.info->fabric_attr->prov_name)};
     } catch (const SystemError& error) {
       throw SystemError(fmt::format("on {}, {}", roster.node_name(rank_), error.what()));
     }
@@ -100,7 +117,7 @@ Network::Network(const Membership& membership, const Roster& roster, backend::Ba
     if (options.force_reordering) wire = std::make_unique<net::Shuffle>(std::move(wire), rank_);
     std::function<void()> wake;
     if (options.device == Device::cpu) wake = [window] { cpu::Idler::wake(window); };
-    proxy_.emplace(rank_, std::move(wire), remotes_, inspector_of(layout, membership.ranks), queue(),
+    proxy_.emplace(rank_, std::move(wire), remotes_, hooks_of(layout, membership.ranks), queue(),
                    std::move(wake));
 
     const auto patience = std::max<std::chrono::milliseconds>(options.timeout, std::chrono::seconds(5));
@@ -129,6 +146,11 @@ std::span<byte> Network::make_berths(const Roster& roster, backend::Backend& bac
     remotes_.push_back({rank, {in, in + half, box_bytes, strangers_before_me * berth_bytes}});
   }
   return {inbound, half};
+}
+
+void Network::flush(std::chrono::milliseconds patience) {
+  if (const i32 rank = proxy_->flush(patience); rank >= 0)
+    throw SystemError(fmt::format("it cannot reach rank {}: {}", rank, proxy_->health(rank).detail));
 }
 
 core::Addresses Network::addresses(i32 rank) const {

@@ -17,6 +17,8 @@ class Network {
     return *reinterpret_cast<core::ParcelQueue*>(memory_->base());
   }
   [[nodiscard]] net::Proxy& proxy() { return *proxy_; }
+  // Throws unless all that was posted has landed.
+  void flush(std::chrono::milliseconds patience);
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
   [[nodiscard]] const NetworkCard& card() const { return card_; }
 

@@ -21,7 +21,9 @@ constexpr u64 kBox = 256 << 10;
 
 // One end of a channel, whose writes stay here until the test lands them.
 struct End final : Wire {
-  explicit End(i32 rank) : channel(rank, 1 - rank, {in.data(), out.data(), kBox, 0}, [](byte*, u64) {}) {}
+  explicit End(i32 rank)
+      : channel(rank, 1 - rank, {in.data(), out.data(), kBox, 0},
+                {[](byte*, u64, u64) {}, [](byte*, u64, u64) {}}) {}
 
   [[nodiscard]] u64 max_write_bytes() const override { return 10'000; }
   bool write(const Write& write) override {
@@ -30,7 +32,7 @@ struct End final : Wire {
   }
   bool poll(const std::function<void(u32)>& /*landed*/) override { return false; }
   void idle(int /*bell*/, std::chrono::microseconds /*time*/) override {}
-  [[nodiscard]] std::optional<std::string> fault(i32 /*rank*/) const override { return std::nullopt; }
+  [[nodiscard]] std::optional<Fault> fault(i32 /*rank*/) const override { return std::nullopt; }
 
   void land(std::size_t index, End& other) {
     const Write write = flying.at(index);
