@@ -17,8 +17,8 @@ Cast::~Cast() {
 bool Cast::run(Device device, int killed, const std::function<void(Rank&)>& body) const {
   const auto be_rank = [&](const Membership& process) {
     // Killing one client of MPS can take the others with it.
-    ::setenv("CUDA_MPS_PIPE_DIRECTORY", "/nonexistent",
-             1);  // NOLINT(concurrency-mt-unsafe): one thread so far
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): one thread so far
+    ::setenv("CUDA_MPS_PIPE_DIRECTORY", "/nonexistent", 1);
     Membership membership = process.rank < ranks_
                                 ? rendezvous("@" + name_, process.rank, ranks_, kDefaultTimeout, token_)
                                 : process;

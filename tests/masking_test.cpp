@@ -10,6 +10,19 @@ using testing::ElementsAre;
 using testing::IsEmpty;
 using testing::ThrowsMessage;
 
+Scenario varied(int tokens, Layout layout, int variant) {
+  Scenario scenario = scattered({tokens, 70, tokens - 1}, 7, 3, variant);
+  scenario.hidden = variant == 4 ? 9000 : 600;
+  scenario.layout = layout;
+  scenario.alignment = 4;
+  scenario.scales = 3;
+  scenario.max_tokens = variant % 2 == 0 ? 150 : 0;
+  scenario.pick_values = true;
+  scenario.biases = variant % 3;
+  scenario.weighting = layout == Layout::slabs ? Weighting::at_source : Weighting::at_expert;
+  return scenario;
+}
+
 // Rank 1 takes no part. Batches go round their rings many times, or are sent ahead.
 TEST_P(Suite, EveryLayoutAndSizeGoesOnWithoutARank) {
   run(3, [](Rank& r) {
@@ -18,15 +31,7 @@ TEST_P(Suite, EveryLayoutAndSizeGoesOnWithoutARank) {
     int variant = 0;
     for (const int tokens : {2, 150}) {
       for (const Layout layout : kLayouts) {
-        Scenario scenario = scattered({tokens, 70, tokens - 1}, 7, 3, ++variant);
-        scenario.hidden = variant == 4 ? 9000 : 600;
-        scenario.layout = layout;
-        scenario.alignment = 4;
-        scenario.scales = 3;
-        scenario.max_tokens = variant % 2 == 0 ? 150 : 0;
-        scenario.pick_values = true;
-        scenario.biases = variant % 3;
-        scenario.weighting = layout == Layout::slabs ? Weighting::at_source : Weighting::at_expert;
+        const Scenario scenario = varied(tokens, layout, ++variant);
         if (r.rank == 1) continue;
         Trial trial(scenario, group, *r.machine);
         trial.expect(1, Fate::absent);

@@ -50,7 +50,7 @@ TEST_P(Suite, TheBytesOfARefusedCallDoNotLandOnTheNext) {
       return batch;
     };
     Trial small(scenario(2), group, *r.machine);
-    Trial large(scenario(30), group, *r.machine);
+    const Trial large(scenario(30), group, *r.machine);
     r.barrier();
     for (int round = 0; round < 60; ++round) {
       if (r.rank == 0) {

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 import ferry
 from ferry import _cluster, _explain
@@ -18,7 +18,7 @@ _PACKAGE = Path(ferry._core.__file__).parent
 
 def _meeting_place() -> list[str]:
     """Rank 0 tells the others its address and a token, through the launcher's store."""
-    store, rank, ranks = next(dist.rendezvous("env://"))
+    store, rank, ranks = next(rendezvous("env://"))
     if rank == 0:
         family, _, _, _, master = socket.getaddrinfo(os.environ["MASTER_ADDR"], 1, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, socket.SOCK_DGRAM) as probe, socket.socket(family) as listener:

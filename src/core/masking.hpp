@@ -153,7 +153,7 @@ class Inquiry {
   // A rank that has let itself back in must not mask the group that it was to join.
   [[nodiscard]] FERRY_HD bool is_unmet() const {
     if (load_relaxed(lane_.standings[lane_.rank].on_trial) == 0) return false;
-    for (const i32 rank : below(lane_.ranks)) {
+    for (const i32 rank : below(lane_.ranks)) {  // NOLINT(readability-use-anyofallof): also device code
       if (rank != lane_.rank && era_of(load_relaxed(site_.milestone(Milestone::finished, rank))) == era_)
         return false;
     }

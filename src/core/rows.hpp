@@ -150,15 +150,16 @@ FERRY_HD bool refuse_overflow(Crew& crew, const DispatchCall& call, const Frame&
 // token with no pick here would get an origin that has no room.
 template <class Crew>
 FERRY_HD bool refuse_nonsense(Crew& crew, const DispatchCall& call, const Frame& frame) {
+  if (!frame.lane.spans_nodes()) return false;
+  const i32 first = call.reader.seating.first_seat(frame.lane.rank);
+  const i32 end = first + call.local_experts;
+  if (tokens_received(frame) <= frame.starts[end] - frame.starts[first]) return false;
   const auto has_more_tokens_than_picks = [&](i32 rank) {
-    const i32 first = call.reader.seating.first_seat(frame.lane.rank);
     i32 picks = 0;
-    for (const i32 seat : Indices(first, first + call.local_experts, 1))
-      picks += frame.counts(rank).picks_of(seat);
+    for (const i32 seat : Indices(first, end, 1)) picks += frame.counts(rank).picks_of(seat);
     return frame.peers[rank].ledger.tokens_from > picks;
   };
-  return frame.lane.spans_nodes() &&
-         refuse_if(crew, frame, has_more_tokens_than_picks,
+  return refuse_if(crew, frame, has_more_tokens_than_picks,
                    [](i32, Report& report) { report.problem = Problem::nonsense; });
 }
 

@@ -40,9 +40,10 @@ class KeptSignals {
 Library load() {
   const KeptSignals kept;
   void* const handle = ::dlopen("libfabric.so.1", RTLD_NOW | RTLD_LOCAL);
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the text by thread
-  if (handle == nullptr)
+  if (handle == nullptr) {
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the text by thread
     throw SystemError(fmt::format("cannot load libfabric ({}); install it", ::dlerror()));
+  }
   Library library;
   const auto find = [&]<class Function>(Function& function, const char* name) {
     function = reinterpret_cast<Function>(::dlsym(handle, name));
@@ -96,7 +97,7 @@ Card card_of(const fi_info& info) {
 auto drawbacks_of(const Card& card) {
   const std::string_view layers = card.info->fabric_attr->prov_name;
   return std::tuple(std::ranges::find(kProviders, card.provider), layers.find(';') != std::string_view::npos,
-                    card.info->addr_format == FI_SOCKADDR_IN6);
+                    card.info->addr_format == FI_SOCKADDR_IN6, card.listed);
 }
 
 // The bridges that a card shares with a device, as sysfs nests them.
@@ -124,10 +125,9 @@ const Library& Library::get() {
   return library;
 }
 
-ssize_t Library::check(ssize_t result, std::string_view action) const {
+void Library::check(ssize_t result, std::string_view action) const {
   if (result < 0)
     throw SystemError(fmt::format("cannot {}: {}", action, strerror(static_cast<int>(-result))));
-  return result;
 }
 
 std::vector<Card> cards() {
@@ -141,7 +141,10 @@ std::vector<Card> cards() {
   const std::shared_ptr<fi_info> list = own(found);
 
   std::vector<Card> all;
-  for (const fi_info* info = list.get(); info != nullptr; info = info->next) all.push_back(card_of(*info));
+  for (const fi_info* info = list.get(); info != nullptr; info = info->next) {
+    all.push_back(card_of(*info));
+    all.back().listed = all.size();
+  }
   std::erase_if(all, [](const Card& card) {
     // Datagrams under rxd only stand in for RDMA, and an endpoint with no address would listen everywhere.
     const bool emulated = std::string_view(card.info->fabric_attr->prov_name).ends_with("rxd");
@@ -149,7 +152,7 @@ std::vector<Card> cards() {
         card.provider == "tcp" && (card.info->src_addr == nullptr || card.interface == "net");
     return emulated || unbound || std::ranges::count(kProviders, card.provider) == 0;
   });
-  std::ranges::stable_sort(all, {}, drawbacks_of);
+  std::ranges::sort(all, {}, drawbacks_of);
   std::set<std::pair<std::string, std::string>> seen;
   std::erase_if(all, [&](const Card& card) { return !seen.emplace(card.provider, card.interface).second; });
   return all;

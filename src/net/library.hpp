@@ -14,8 +14,8 @@ struct Library {
   // Throws `SystemError` if it is not installed.
   static const Library& get();
 
-  // Returns `result` unless it is an error.
-  ssize_t check(ssize_t result, std::string_view action) const;
+  // Throws `SystemError` if `result` is an error.
+  void check(ssize_t result, std::string_view action) const;
 
   decltype(&fi_getinfo) getinfo = nullptr;
   decltype(&fi_dupinfo) dupinfo = nullptr;
@@ -29,6 +29,7 @@ struct Card {
   std::string interface;
   std::string pci;  // as in 0000:3b:00.0, if the provider knows
   std::shared_ptr<fi_info> info;
+  std::size_t listed = 0;  // its place in libfabric's own order of preference
 };
 
 // Those that can do what Ferry needs, the best provider first.

@@ -125,7 +125,9 @@ void Engine::connect() {
 }
 
 void Engine::settle_sms() {
-  capacity_ = backend_->capacity(link(), sharing_);
+  // Between nodes, it is the way to the host's memory that is to be filled. More blocks only queue up to read
+  // it.
+  capacity_ = backend_->capacity(roster_->spans_nodes() ? backend_->links().back() : link(), sharing_);
   if (default_sms() > capacity_.fair_share) {
     throw InvalidArgument(
         fmt::format("{} ranks share its device and must all run at once, which leaves each {} SMs, not {}",

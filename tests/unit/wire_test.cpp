@@ -58,7 +58,7 @@ TEST(Channel, AFlagFollowsItsDataAndKeepsItsOrder) {
   const auto bytes_of = [](u64 message) { return message % 64 < 12 ? kSlot : 16; };
   const auto place_of = [](u64 message) { return 128 + message % kSlots * kSlot; };
   u64 sent = 0;
-  for (u64 seen = 0; seen < 2 * Immediate::kNumbers;) {
+  for (u64 seen = 0; seen < u64{2} * Immediate::kNumbers;) {
     if (sent < seen + kSlots && random() % 3 == 0) {
       std::memset(&sender.out[place_of(sent)], static_cast<int>(sent % 251), bytes_of(sent));
       sender.channel.add({place_of(sent), bytes_of(sent), 0, sent + 1});

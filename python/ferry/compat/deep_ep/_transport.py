@@ -176,8 +176,8 @@ class Transport(Engine):
         self.default_sms = self.core.default_sms()
         # Clients choose SM counts for a GPU of their own. On a CPU, they would be that many threads.
         self.max_sms = self.core.max_sms() if self.on_gpu else self.default_sms
-        # Nothing runs beside a whole low-latency call, and its latency falls with more SMs.
-        self.latency_sms = max(self.default_sms, self.max_sms // 2)
+        # Nothing runs beside a whole low-latency call, and its latency falls with more SMs, inside a node.
+        self.latency_sms = self.default_sms if any(self.nodes) else max(self.default_sms, self.max_sms // 2)
         self.unfinished: collections.deque[torch.cuda.Event] = collections.deque()
         self._deferred: threading.Thread | None = None
 
