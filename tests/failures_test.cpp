@@ -247,15 +247,19 @@ TEST_P(Suite, AVerdictReachesTheOtherLanes) {
 TEST_P(Suite, TheStatisticsNameALateRank) {
   run(3, [](Rank& r) {
     Group group = r.group();
-    for (int call = 0; call < 100; ++call) {
+    // A wait for another node includes the way there: a few time slices, where proxies share cores with
+    // ranks.
+    const int calls = node_size() > 0 ? 10 : 100;
+    const std::chrono::nanoseconds delay = node_size() > 0 ? 200ms : 5ms;
+    for (int call = 0; call < calls; ++call) {
       r.barrier();
-      if (r.rank == 1) std::this_thread::sleep_for(5ms);
+      if (r.rank == 1) std::this_thread::sleep_for(delay);
       group.barrier(r.launch());
       r.machine->synchronize();
     }
     const std::vector<Traffic> traffic = group.traffic();
     if (r.rank == 1) return;
-    EXPECT_GT(traffic[1].waited_ns, 100 * 2'500'000);
+    EXPECT_GT(traffic[1].waited_ns, calls * delay.count() / 2);
     EXPECT_LT(traffic[2 - r.rank].waited_ns, traffic[1].waited_ns / 2);
   });
 }
