@@ -138,8 +138,8 @@ void Endpoint::complete(Context* context, int error) {
 }
 
 bool Endpoint::poll(const std::function<void(u32)>& landed) {
-  std::array<fi_cq_data_entry, 64>
-      entries;  // NOLINT(cppcoreguidelines-pro-type-member-init): it is on every poll
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): it is on every poll
+  std::array<fi_cq_data_entry, 64> entries;
   const ssize_t count = fi_cq_read(queue_.get(), entries.data(), entries.size());
   if (fi_cq_err_entry failure{}; count == -FI_EAVAIL && fi_cq_readerr(queue_.get(), &failure, 0) == 1)
     complete(static_cast<Context*>(failure.op_context), failure.err);
@@ -149,7 +149,7 @@ bool Endpoint::poll(const std::function<void(u32)>& landed) {
     // The context of a write that has landed means nothing unless it has used up a receive.
     if (!remote || receives_) complete(static_cast<Context*>(entry.op_context), 0);
   }
-  post_receives();
+  receive_error_ = static_cast<int>(-post_receives());
   return count > 0 || count == -FI_EAVAIL;
 }
 
@@ -171,6 +171,8 @@ void Endpoint::idle(int bell, std::chrono::microseconds time) {
 std::optional<Fault> Endpoint::fault(i32 rank) const {
   const Peer& peer = peers_[rank];
   if (peer.error != 0) return Fault{library_.strerror(peer.error), peer.broken};
+  if (receive_error_ != 0)
+    return Fault{std::string("this rank cannot receive: ") + library_.strerror(receive_error_), false};
   if (card_.provider == "tcp" && peer.refused_since &&
       Clock::now() - *peer.refused_since > std::chrono::milliseconds(300))
     return Fault{"no connection", false};

@@ -73,6 +73,7 @@ class Endpoint final : public Wire {
   i32 most_in_flight_ = 0;
   u64 received_word_ = 0;
   bool receives_ = false;
+  int receive_error_ = 0;  // of the last try to post one
   int queue_descriptor_ = -1;
 
   // In the order in which they must outlive each other.

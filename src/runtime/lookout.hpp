@@ -24,7 +24,8 @@ class Lookout {
   [[nodiscard]] i32 ranks() const { return roster_->ranks(); }
 
   [[nodiscard]] Condition condition(i32 rank) const {
-    std::string node(proxy_ != nullptr ? roster_->node_name(rank) : "");
+    if (proxy_ == nullptr) return {processes_[rank].liveness(), {}, {}};
+    std::string node(roster_->node_name(rank));
     if (!is_remote(rank)) return {processes_[rank].liveness(), std::move(node), {}};
     net::Proxy::Health health = proxy_->health(rank);
     return {health.liveness, std::move(node), std::move(health.detail)};
