@@ -78,6 +78,8 @@ TEST_P(Suite, RanksThatRejoinWithoutWaitingKeepInStep) {
     if (r.rank >= 2) r.barrier();
     for (const int rank : {2, 3}) group.rejoin(std::array{rank}, false);
     if (r.rank < 2) r.barrier();
+    // A rejoin waits for the whole device, and so for the kernel of any thread that is waiting for this rank.
+    if (r.on_gpu() && GetParam().ranks == harness::Ranks::threads) r.barrier();
     trial.round_trip(r.launch());
 
     // Rank 3 lets itself in, and no one comes.
