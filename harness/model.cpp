@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "harness/numbers.hpp"
 
@@ -13,9 +14,14 @@ enum Kind : std::uint8_t { kRow, kScales, kWeight, kResult, kResultWeight, kPick
 
 }  // namespace
 
-Model::Model(const Scenario& scenario, int rank)
-    : scenario_(scenario), rank_(rank), owners_(scenario.owners) {
+Model::Model(const Scenario& scenario, int rank, std::vector<int> nodes)
+    : scenario_(scenario), rank_(rank), nodes_(std::move(nodes)), owners_(scenario.owners) {
   const int ranks = scenario.ranks();
+  // A node of one rank rounds what is rounded already.
+  if (nodes_.empty() || std::ranges::max(nodes_) == 0) {
+    nodes_.resize(ranks);
+    std::iota(nodes_.begin(), nodes_.end(), 0);
+  }
   for (int owner = 0; scenario.owners.empty() && owner < ranks; ++owner) {
     owners_.insert(owners_.end(), scenario.experts / ranks + (owner < scenario.experts % ranks ? 1 : 0),
                    owner);
@@ -145,22 +151,38 @@ std::vector<std::byte> Model::sum(int token, bool with_ranks_lost_midway) const 
 
   std::vector<float> total(scenario_.sum_columns());
   for (int which = 0; which < scenario_.biases; ++which) add(total, 1, key(kBias, rank_, token, which));
-  for (int k = 0; k < scenario_.picks; ++k) {
-    if (!answered(scenario_.id(rank_, token, k), with_ranks_lost_midway)) continue;
-    if (every_row_travels()) {
-      add_pick(total, k);
-      continue;
-    }
-    // A rank's rounded partial sum comes in at the place of its last pick.
-    std::vector<int> same_rank;
+  const auto is_answered = [&](int k) {
+    return answered(scenario_.id(rank_, token, k), with_ranks_lost_midway);
+  };
+  // The picks that have the same `key` as pick k, if that is the last of them.
+  const auto ending_at = [&](int k, auto key) {
+    std::vector<int> same;
     for (int other = 0; other < scenario_.picks; ++other) {
-      if (owner_of(other) == owner_of(k)) same_rank.push_back(other);
+      if (owner_of(other) >= 0 && key(other) == key(k)) same.push_back(other);
     }
-    if (same_rank.back() != k) continue;
-    if (scenario_.layout == Layout::compact) same_rank = {k};
-    std::vector<float> partial(total.size());
-    for (const int other : same_rank) add_pick(partial, other);
-    for (std::size_t i = 0; i < total.size(); ++i) total[i] += rounded(partial[i], type);
+    return same.back() == k ? same : std::vector<int>();
+  };
+  const auto add_rounded = [&](std::vector<float>& to, const std::vector<float>& part) {
+    for (std::size_t i = 0; i < to.size(); ++i) to[i] += rounded(part[i], type);
+  };
+  // A rank's rounded partial sum comes in at the place of its last pick, and so does a node's.
+  const auto add_rank = [&](std::vector<float>& to, int k) {
+    std::vector<int> picks = ending_at(k, owner_of);
+    if (picks.empty() || !is_answered(k)) return;
+    if (scenario_.layout == Layout::compact) picks = {k};
+    std::vector<float> of_rank(to.size());
+    for (const int pick : picks) add_pick(of_rank, pick);
+    add_rounded(to, of_rank);
+  };
+  for (int k = 0; k < scenario_.picks; ++k) {
+    if (every_row_travels() && is_answered(k)) add_pick(total, k);
+    if (every_row_travels() || owner_of(k) < 0) continue;
+    const std::vector<int> picks = ending_at(k, [&](int pick) { return nodes_[owner_of(pick)]; });
+    if (picks.size() == 1) add_rank(total, k);
+    if (picks.size() <= 1) continue;
+    std::vector<float> of_node(total.size());
+    for (const int pick : picks) add_rank(of_node, pick);
+    add_rounded(total, of_node);
   }
 
   std::vector<std::byte> bytes(scenario_.sum_bytes());
@@ -176,6 +198,17 @@ std::int64_t Model::dispatch_bytes_to(int peer) const {
   for (int token = 0; token < scenario_.tokens(rank_); ++token)
     tokens += picks_on(peer, rank_, token) > 0 ? 1 : 0;
   return tokens * (scenario_.row_bytes() + scenario_.scale_bytes());
+}
+
+std::int64_t Model::tokens_to_node(int source, int rank) const {
+  std::int64_t tokens = 0;
+  for (int token = 0; token < scenario_.tokens(source); ++token) {
+    bool picked = false;
+    for (int other = 0; other < scenario_.ranks(); ++other)
+      picked |= nodes_[other] == nodes_[rank] && picks_on(other, source, token) > 0;
+    tokens += picked ? 1 : 0;
+  }
+  return tokens;
 }
 
 std::int64_t Model::combine_bytes(int from, int to) const {

@@ -18,7 +18,8 @@ class Model {
     std::vector<int> rows;  // by pick: its row here, or -1
   };
 
-  Model(const Scenario& scenario, int rank);
+  // `nodes` has each rank's, if sums are rounded by node.
+  Model(const Scenario& scenario, int rank, std::vector<int> nodes = {});
 
   [[nodiscard]] int owner(std::int64_t id) const { return id < 0 ? -1 : owners_[id]; }
   [[nodiscard]] int local_id(std::int64_t id) const { return owner(id) == rank_ ? local_ids_[id] : -1; }
@@ -48,6 +49,8 @@ class Model {
   // The fewest bytes of rows that this rank can send to `peer`.
   [[nodiscard]] std::int64_t dispatch_bytes_to(int peer) const;
   [[nodiscard]] std::int64_t combine_bytes(int from, int to) const;
+  // The tokens of `source` that pick any rank on the node of `rank`.
+  [[nodiscard]] std::int64_t tokens_to_node(int source, int rank) const;
 
  private:
   [[nodiscard]] std::int64_t key(std::int64_t kind, int source, int token, int k) const;
@@ -59,6 +62,7 @@ class Model {
 
   const Scenario& scenario_;
   int rank_;
+  std::vector<int> nodes_;
   std::vector<int> owners_;
   std::vector<int> local_ids_;
   std::vector<int> counts_;

@@ -49,7 +49,8 @@ struct Scenario {
   int biases = 0;
   bool pick_values = false;
   bool round_once = false;
-  bool any_bits = false;  // the experts' rows hold every bit pattern: NaN, infinities, subnormals
+  bool once_a_node = true;  // as the group has it
+  bool any_bits = false;    // the experts' rows hold every bit pattern: NaN, infinities, subnormals
 
   [[nodiscard]] int ranks() const { return static_cast<int>(ids.size()); }
   [[nodiscard]] int tokens(int rank) const { return static_cast<int>(ids[rank].size()) / picks; }

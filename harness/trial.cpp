@@ -20,7 +20,7 @@ Trial::Trial(Scenario scenario, Group& group, Machine& machine)
       group_(group),
       machine_(machine),
       rank_(group.rank()),
-      model_(std::make_unique<Model>(scenario_, rank_)) {
+      model_(make_model()) {
   tokens_.rows = upload_rows(scenario_.row_type, scenario_.tokens(rank_), scenario_.hidden,
                              [&](int token) { return model_->row(rank_, token); });
   if (scenario_.scales > 0) upload_scales();
@@ -36,6 +36,11 @@ Trial::Trial(Scenario scenario, Group& group, Machine& machine)
   routing_.sync = scenario_.sync;
   outputs_ = {.zero_padding = scenario_.zero_padding, .scale_order = scenario_.scale_order};
   prepare_sum();
+}
+
+std::unique_ptr<Model> Trial::make_model() const {
+  return std::make_unique<Model>(scenario_, rank_,
+                                 scenario_.once_a_node ? group_.nodes() : std::vector<int>());
 }
 
 template <class T>
@@ -113,7 +118,7 @@ void Trial::prepare_sum() {
 }
 
 void Trial::expect(int rank, Fate fate) {
-  if (std::exchange(scenario_.fates[rank], fate) != fate) model_ = std::make_unique<Model>(scenario_, rank_);
+  if (std::exchange(scenario_.fates[rank], fate) != fate) model_ = make_model();
 }
 
 void Trial::check(const Received& received) const { check_dispatch(scenario_, *model_, machine_, received); }

@@ -35,6 +35,7 @@ class Trial {
   Received round_trip(const Launch& launch, bool experts_in_pool = false);
 
  private:
+  [[nodiscard]] std::unique_ptr<Model> make_model() const;
   // Rows that `row(index)` gives, with the scenario's gap between them.
   View upload_rows(Type type, int rows, int columns,
                    const std::function<std::span<const std::byte>(int)>& row);

@@ -17,6 +17,7 @@ add_executable(ferry-tests
   quantizers_test.cpp
   refusals_test.cpp
   rejoin_test.cpp
+  relay_test.cpp
   shapes_test.cpp
   traffic_test.cpp)
 target_link_libraries(ferry-tests PRIVATE ferry_harness ferry::ferry GTest::gmock GTest::gtest_main)

@@ -40,6 +40,10 @@ int setting(const char* name, int otherwise);
 inline int node_size() { return setting("FERRY_TEST_NODE_SIZE", 0); }
 inline bool in_namespaces() { return setting("FERRY_TEST_NAMESPACES", 0) != 0; }
 
+// For tests that choose their own nodes, so that once is enough.
+#define SKIP_IF_NODES_ARE_SET() \
+  if (node_size() > 0) GTEST_SKIP() << "it has run without FERRY_TEST_NODE_SIZE"
+
 // One rank of a test.
 class Rank {
  public:

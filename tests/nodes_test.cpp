@@ -15,10 +15,6 @@ using testing::AllOf;
 using testing::ElementsAre;
 using testing::ThrowsMessage;
 
-// These choose their own nodes, so once is enough.
-#define SKIP_IF_NODES_ARE_SET() \
-  if (node_size() > 0) GTEST_SKIP() << "it has run without FERRY_TEST_NODE_SIZE"
-
 TEST_P(Suite, NodesMayBeUnequalAndInterleaved) {
   SKIP_IF_NODES_ARE_SET();
   run(5, [](Rank& r) {
@@ -169,8 +165,7 @@ std::int64_t bytes_sent_on_eth0() {
   return columns.back();
 }
 
-// Rows cross once for each rank that they go to.
-TEST_P(Large, WireBytesAreWithinATwentiethOfTheRows) {
+TEST_P(Large, WireBytesAreWithinATwentiethOfOnceANode) {
   if (!in_namespaces() || node_size() > 2) GTEST_SKIP() << "it needs FERRY_TEST_NAMESPACES";
   run(4, [](Rank& r) {
     Group group = r.group();
@@ -179,22 +174,37 @@ TEST_P(Large, WireBytesAreWithinATwentiethOfTheRows) {
     scenario.hidden = 7168;
     scenario.scales = 56;
     Trial trial(scenario, group, *r.machine);
-    r.barrier();
-    const std::int64_t before = bytes_sent_on_eth0();
-    r.barrier();
-    trial.round_trip(r.launch());
-    std::int64_t rows = 0;
-    for (int peer = 0; peer < 4; ++peer) {
-      if (r.is_remote(peer))
-        rows += trial.model().dispatch_bytes_to(peer) + trial.model().combine_bytes(r.rank, peer);
-    }
-    std::int64_t of_node = 0;
-    for (int peer = 0; const std::int64_t bytes : harness::gather(r.membership, rows))
-      of_node += r.is_remote(peer++) ? 0 : bytes;
-    const std::int64_t sent = bytes_sent_on_eth0() - before;
-    if (r.rank == 0) fmt::print("{} bytes on the wire for {} of rows\n", sent, of_node);
-    EXPECT_GE(sent, of_node);
-    EXPECT_LE(sent, of_node + of_node / 20);
+    // `rows(here, there)` counts what crosses for one of the two ranks, and so comes up once for each rank of
+    // the other's node.
+    const auto expect = [&](const char* name, const auto& call, const auto& rows) {
+      r.barrier();
+      const std::int64_t before = bytes_sent_on_eth0();
+      r.barrier();
+      call();
+      r.machine->synchronize();
+      r.barrier();
+      const std::int64_t sent = bytes_sent_on_eth0() - before;
+      std::int64_t least = 0;
+      for (int here = 0; here < 4; ++here) {
+        for (int there = 0; there < 4; ++there)
+          least += !r.is_remote(here) && r.is_remote(there) ? rows(here, there) : 0;
+      }
+      least /= node_size();
+      if (r.rank == 0) fmt::print("{}: {} bytes on the wire for {} of rows\n", name, sent, least);
+      EXPECT_GE(sent, least);
+      EXPECT_LE(sent, least + least / 20);
+    };
+    const harness::Model& model = trial.model();
+    Received received;
+    expect(
+        "dispatch", [&] { received = group.dispatch(trial.tokens(), trial.routing(), r.launch()); },
+        [&](int here, int there) { return model.tokens_to_node(here, there) * (7168 + 56 * 4); });
+    trial.check(received);
+    trial.run_experts(received.route, false);
+    expect(
+        "combine", [&] { group.combine(trial.expert_rows(), received.route, trial.sum(), r.launch()); },
+        [&](int here, int there) { return model.tokens_to_node(there, here) * scenario.sum_bytes(); });
+    trial.check_sum();
   });
 }
 

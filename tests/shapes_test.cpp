@@ -301,6 +301,14 @@ TEST_P(Suite, RandomShapes) {
   }
 }
 
+TEST_P(Suite, RandomShapesOnInterleavedNodes) {
+  SKIP_IF_NODES_ARE_SET();
+  run(5, [](Rank& r) {
+    r.options.node = std::to_string(r.rank % 2);
+    check_random_scenarios(r, 30'000, 20);
+  });
+}
+
 TEST_P(Suite, RandomShapesOnOneRank) {
   run(1, [](Rank& r) { check_random_scenarios(r, 1000, 60); });
 }

@@ -44,9 +44,10 @@ void check_traffic(Rank& r, Group& group, const Scenario& scenario, Delivery del
 
 TEST_P(Suite, LinkBytesAreTheOnceARankMinimum) {
   run(4, [](Rank& r) {
+    Scenario scenario = scattered({60, 100, 0, 41}, 16, 8);
+    r.options.once_a_node = scenario.once_a_node = false;
     r.options.staging_bytes = std::size_t{2} << 20;
     Group group = r.group();
-    Scenario scenario = scattered({60, 100, 0, 41}, 16, 8);
     scenario.row_type = Type::byte;
     scenario.hidden = 4096;
     scenario.scales = 32;
@@ -57,6 +58,46 @@ TEST_P(Suite, LinkBytesAreTheOnceARankMinimum) {
     }
     scenario.round_once = true;
     check_traffic(r, group, scenario, Delivery::automatic);
+  });
+}
+
+// Rank 2 has no tokens and rank 4 no experts, and they serve as gateways all the same.
+TEST_P(Suite, BytesBetweenNodesAreTheOnceANodeMinimum) {
+  SKIP_IF_NODES_ARE_SET();
+  run(6, [](Rank& r) {
+    r.options.node = std::array{"a", "a", "a", "b", "b", "c"}.at(r.rank);
+    r.options.staging_bytes = std::size_t{2} << 20;
+    Group group = r.group();
+    const std::vector<int> nodes = group.nodes();
+    Scenario scenario = scattered({60, 100, 0, 41, 1, 30}, 10, 6);
+    scenario.owners = {0, 1, 2, 3, 5, 0, 1, 2, 3, 5};
+    scenario.row_type = Type::byte;
+    scenario.hidden = 4096;
+    scenario.scales = 32;
+    for (const Layout layout : kLayouts) {
+      scenario.layout = layout;
+      Trial trial(scenario, group, *r.machine);
+      Received received;
+      const auto out = traffic_of(
+          r, group, [&] { received = group.dispatch(trial.tokens(), trial.routing(), r.launch()); });
+      trial.run_experts(received.route, true);
+      const auto back = traffic_of(
+          r, group, [&] { group.combine(trial.expert_rows(), received.route, trial.sum(), r.launch()); });
+      trial.check_sum();
+
+      for (int peer = 0; peer < group.ranks(); ++peer) {
+        // What this rank has sent to the peer's node, and what all of this node have sent back to the peer.
+        std::uint64_t there = 0;
+        std::uint64_t returned = 0;
+        for (int rank = 0; const std::uint64_t bytes : harness::gather(r.membership, back[peer].sent)) {
+          there += nodes[rank] == nodes[peer] ? out[rank].sent : 0;
+          returned += nodes[rank++] == nodes[r.rank] ? bytes : 0;
+        }
+        if (nodes[peer] == nodes[r.rank]) continue;
+        EXPECT_EQ(there, trial.model().tokens_to_node(r.rank, peer) * (4096 + 32 * 4));
+        EXPECT_EQ(returned, trial.model().tokens_to_node(peer, r.rank) * scenario.sum_bytes());
+      }
+    }
   });
 }
 

@@ -43,7 +43,7 @@ struct NetworkCard {
 /// Those that Ferry can use between nodes. Throws `SystemError` if libfabric is not installed.
 FERRY_API std::vector<NetworkCard> network_cards();
 
-/// `device`, `lanes`, `staging_bytes` and `on_loss` must be the same on every rank.
+/// `device`, `lanes`, `staging_bytes`, `on_loss` and `once_a_node` must be the same on every rank.
 struct GroupOptions {
   Device device = Device::cpu;
   int cuda_device = 0;
@@ -62,6 +62,9 @@ struct GroupOptions {
   /// Ranks with the same name share memory, and others use the network. Default: FERRY_NODE, or else ranks
   /// are one node if they share a kernel and a network namespace.
   std::string node = {};
+  /// A token crosses to each node once, and a combine sums and rounds within each node first. False: rows go
+  /// from rank to rank, and the bits are those of a single node.
+  bool once_a_node = true;
   /// Default: FERRY_PROVIDER, or else the first of "efa", "verbs" and "tcp" that there is.
   std::string provider = {};
   /// Default: FERRY_INTERFACE, or else the provider's nearest to the GPU.

@@ -164,7 +164,7 @@ void bind_group(nb::module_& m) {
           "__init__",
           [](TensorGroup* self, int rank, int ranks, const nb::object& gather, nb::object device,
              std::uintptr_t stream, int lanes, std::size_t staging_bytes, std::size_t pool_bytes, int sms,
-             std::chrono::milliseconds timeout, bool allow_slower_link, Torch::Names names,
+             std::chrono::milliseconds timeout, bool allow_slower_link, bool once_a_node, Torch::Names names,
              const OnTimeout& on_timeout, bool masks, const nb::object& store) {
             GroupOptions options = options_on(device);
             options.stream = std::bit_cast<Stream>(stream);
@@ -175,13 +175,14 @@ void bind_group(nb::module_& m) {
             options.timeout = timeout;
             on_timeout.apply_to(options);
             options.allow_slower_link = allow_slower_link;
+            options.once_a_node = once_a_node;
             options.on_loss = masks ? OnLoss::mask : OnLoss::fail;
             new (self) TensorGroup(membership_of(rank, ranks, gather, store), std::move(options),
                                    Torch(std::move(device), std::move(names)));
           },
           "rank"_a, "ranks"_a, any("all_gather"), "device"_a, "stream"_a, "lanes"_a, "staging_bytes"_a,
-          "pool_bytes"_a, "sms"_a, "timeout"_a, "allow_slower_link"_a, "names"_a, "on_timeout"_a, "masks"_a,
-          any("store"))
+          "pool_bytes"_a, "sms"_a, "timeout"_a, "allow_slower_link"_a, "once_a_node"_a, "names"_a,
+          "on_timeout"_a, "masks"_a, any("store"))
       .def("dispatch", &TensorGroup::dispatch)
       .def("redispatch", &TensorGroup::redispatch)
       .def("combine", &TensorGroup::combine, any("rows"), any("weights"), any("values"), "route"_a, "sum"_a,

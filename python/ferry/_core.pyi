@@ -171,6 +171,7 @@ class Group:
         sms: int,
         timeout: float,
         allow_slower_link: bool,
+        once_a_node: bool,
         names: Mapping[str, str],
         on_timeout: OnTimeout,
         masks: bool,

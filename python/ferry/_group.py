@@ -93,6 +93,7 @@ class Group:
         staging_bytes: int = STREAMING_BYTES,
         pool_bytes: int | None = None,
         allow_slower_link: bool = True,
+        once_a_node: bool = True,
         on_loss: Literal["fail", "mask"] = "fail",
         store: dist.Store | None = None,
     ) -> None:
@@ -107,6 +108,7 @@ class Group:
             staging_bytes: The rings through which any batch streams.
             pool_bytes: The cap on the pool, which is mapped as needed. Default: `FERRY_POOL_MIB`, or 4 GiB.
             allow_slower_link: Whether GPUs without peer access may go through host memory.
+            once_a_node: Whether a token crosses to each node once, and a combine sums within each node first.
             on_loss: With "mask", the others go on without a rank that dies or misses a deadline.
             store: Where a replacement finds a group that masks. It must outlive any rank, and serve no other group.
         """
@@ -118,6 +120,7 @@ class Group:
             sms=sms,
             timeout=timeout,
             allow_slower_link=allow_slower_link,
+            once_a_node=once_a_node,
             on_loss=on_loss,
             store=store,
             names={"experts": "num_experts"},

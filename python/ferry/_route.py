@@ -125,8 +125,8 @@ def core_route(
     engine: Engine, table: torch.Tensor, origins: torch.Tensor, shape: Shape, sizes: Sequence[int]
 ) -> _core.Route:
     rows, slab_rows = (sizes[1] * sizes[2], sizes[2]) if shape.layout == SLABS else (sizes[1], 0)
-    # A combine needs only a bound on the tokens from any one rank.
-    max_tokens = shape.max_tokens or origins.shape[0]
+    # A combine needs only a bound on the tokens from any one rank, and a hint at the size of the batch.
+    max_tokens = shape.max_tokens or max(origins.shape[0], sizes[0])
     return _core.Route(
         table,
         origins,

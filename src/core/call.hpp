@@ -3,6 +3,7 @@
 
 #include "core/flight.hpp"
 #include "core/mailbox.hpp"
+#include "core/map.hpp"
 #include "core/message.hpp"
 #include "core/parcel.hpp"
 
@@ -77,9 +78,12 @@ struct Lane {
   // Null unless the group spans nodes.
   ParcelQueue* parcels = nullptr;
   Tickets* tickets = nullptr;
+  Map map;
 
   [[nodiscard]] FERRY_HD bool masks() const { return !FERRY_IS_LEAN && standings != nullptr; }
   [[nodiscard]] FERRY_HD bool spans_nodes() const { return !FERRY_IS_LEAN && parcels != nullptr; }
+  [[nodiscard]] FERRY_HD bool sums_by_node() const { return !FERRY_IS_LEAN && map.ranks != nullptr; }
+  [[nodiscard]] FERRY_HD bool relays() const { return !FERRY_IS_LEAN && map.name != 0; }
 
   [[nodiscard]] FERRY_HD byte* inbox(i32 peer) const { return peers[peer].in + index * layout.box_bytes(); }
   [[nodiscard]] FERRY_HD byte* outbox(i32 peer) const { return peers[peer].out + index * layout.box_bytes(); }
@@ -118,9 +122,15 @@ struct Call {
   Offer offer;
   Format format;
   Pick* plan = nullptr;
+  // Beside the plan, in a group that relays. For a pick that stands for its token on a gateway's node, the
+  // earlier tokens that cross to it. Otherwise -1.
+  i32* crossings = nullptr;
   Ledger ledger;
   Output origins;
   Output waits;
+
+  // The legs that an agent may hold at once. A gateway has an itinerary and the wire beside its chutes.
+  [[nodiscard]] FERRY_HD i32 legs() const { return header.shape.picks + (lane.relays() ? 2 : 0); }
 };
 
 struct DispatchCall : Call {
@@ -147,6 +157,10 @@ struct DispatchCall : Call {
 
   // A repeated dispatch reads its route and never writes it.
   [[nodiscard]] FERRY_HD bool fresh() const { return header.shape.operation == Operation::dispatch; }
+  // What a plan counts.
+  [[nodiscard]] FERRY_HD i32 keys() const {
+    return Counts::size(lane.ranks, header.shape.experts) + (lane.relays() ? lane.ranks : 0);
+  }
 };
 
 struct CombineCall : Call {

@@ -28,7 +28,7 @@ FERRY_HD void read_ledger(Crew& crew, const CombineCall& call, const Frame& fram
     // A rank can always read its own rows in place.
     peer.way_out =
         way_with(frame, rank, call.header.ahead, rank == frame.lane.rank ? call.pullable : offers_rows(call));
-    peer.queue = peer.way_out == Way::direct && !shape.weights ? 0 : peer.ledger.tokens_from;
+    peer.queue.tokens = peer.way_out == Way::direct && !shape.weights ? 0 : peer.ledger.tokens_from;
   }
 }
 
@@ -58,7 +58,7 @@ FERRY_HD Outcome run_steps(Crew& crew, const CombineCall& call, const Frame& fra
   if (halted(crew, frame.lane)) return Outcome::halted;
   if (call.steps.open) {
     if (!await_previous_call(crew, frame, header.tokens)) return Outcome::halted;
-    if (crew.block() == 0) publish(crew, frame, header, call.offer);
+    if (crew.block() == 0) publish(crew, frame, header, call.offer, call.ledger);
     if (header.ahead && header.status == Status::ok) work(crew, call, frame, Duty::send);
   }
   if (!call.steps.exchange) return Outcome::ok;
@@ -66,7 +66,7 @@ FERRY_HD Outcome run_steps(Crew& crew, const CombineCall& call, const Frame& fra
   if (const Outcome outcome = compare_headers(crew, frame, call.waits); outcome != Outcome::ok)
     return outcome;
   take_offers(crew, call, frame);
-  work(crew, call, frame, closing_duty(call));
+  work(crew, call, frame, take_up_relays(crew, call, frame) ? Duty::all : closing_duty(call));
   return Outcome::ok;
 }
 

@@ -3,7 +3,7 @@
 
 #include <limits>
 
-#include "core/queues.hpp"
+#include "core/relay_roles.hpp"
 
 namespace ferry::core {
 
@@ -79,8 +79,10 @@ class Reply {
     const bool each_row = call_.header.shape.each_row;
     const i32 first = each_row ? call_.origins.at<i32>(token, kFirstInRank) : item.token;
     const i32 count = each_row ? terms_ : 1;
+    const Peer& peer = frame_.peers[rank];
+    const Track track = track_of_source(frame_, rank, peer.way_out);
     for (const i32 i : by_lane(agent_, count)) {
-      legs_.data()[i] = outgoing(frame_, call_.format, rank, item.piece, first + i);
+      legs_.data()[i] = outgoing(frame_, call_.format, track, item.piece * peer.messages_out + first + i);
     }
     legs_.set(count);
   }
@@ -105,7 +107,7 @@ class Reply {
       mover.fetch(terms->row, bytes);
       mover.await();
     } else {
-      mover.sum(terms, count, bytes, call_.header.shape.type);
+      mover.sum(terms, count, bytes, call_.header.shape.type, Rounding::once);
     }
   }
 
@@ -143,7 +145,8 @@ class Gather {
     if (frame_.lane.masks()) drop_lost_terms();
     if (call_.out_values && item.piece == 0) read_notes(item.token);
     mover.recycle();
-    mover.sum(agent_.desk().terms, terms_, bytes.size, call_.header.shape.type);
+    mover.sum(agent_.desk().terms, terms_, bytes.size, call_.header.shape.type,
+              by_node() ? Rounding::by_node : Rounding::once);
     mover.store(call_.out.address(item.token) + bytes.first, bytes.size);
     legs_.release();
     listed_ = false;
@@ -152,16 +155,27 @@ class Gather {
   }
 
  private:
-  [[nodiscard]] FERRY_HD const Pick* plan_of(i32 token) const {
-    return call_.plan + i64{token} * call_.header.shape.picks;
+  // Whether or not gateways have summed the other nodes' rows, the bits are the same.
+  [[nodiscard]] FERRY_HD bool by_node() const {
+    return frame_.lane.sums_by_node() && !call_.header.shape.each_row;
+  }
+  [[nodiscard]] FERRY_HD i32 node_of(const Pick& pick) const {
+    return pick.valid() ? frame_.lane.map.ranks[pick.rank].node : -1;
+  }
+
+  [[nodiscard]] FERRY_HD Pick pick_of(i32 token, i32 k) const {
+    const i64 index = i64{token} * call_.header.shape.picks + k;
+    return as_it_crosses(call_, frame_, call_.plan[index], index);
   }
 
   [[nodiscard]] FERRY_HD Leg leg_of(const Pick& pick, i32 piece) const {
     const Shape& shape = call_.header.shape;
     // A rank whose rows are pulled sends nothing at all, unless there are notes.
-    if (frame_.peers[pick.rank].way_in == Way::direct && !shape.weights) return {.rank = pick.rank};
-    return incoming(frame_, call_.format, pick.rank, piece,
-                    shape.each_row ? pick.in_rank : pick.token_in_rank);
+    const Peer& peer = frame_.peers[pick.rank];
+    if (peer.way_in == Way::direct && !shape.weights) return {.rank = pick.rank};
+    return incoming(frame_, call_.format, frame_.track(pick.rank, peer.way_in),
+                    piece * peer.messages_in + (shape.each_row ? pick.in_rank : pick.token_in_rank),
+                    call_.format.pieces() * peer.messages_in);
   }
 
   FERRY_HD void list_terms(Item item, Format::Span bytes) {
@@ -173,23 +187,47 @@ class Gather {
       if (agent_.lane() == 0) terms[biases] = {bias.address(item.token) + bytes.first, 1};
       ++biases;
     }
-    terms_ = pack(
-        agent_, shape.picks, biases, [&](i32 k) { return plan_of(item.token)[k]; },
-        [&](const Pick& pick) { return shape.each_row ? pick.valid() : pick.last != 0; },
-        [&](i32 k, const Pick& pick, i32 place) {
-          const Leg leg = leg_of(pick, item.piece);
-          legs_.data()[place - biases] = leg;
-          terms[place] = {leg.row != nullptr ? leg.row : pull(pick, bytes),
-                          call_.pick_weights ? call_.pick_weights.at<float>(item.token, k) : 1};
-        });
+    terms_ = biases;
+    // Lists the picks below `end` that are on `node`, or all of them.
+    const auto list = [&](i32 end, i32 node) {
+      terms_ = pack(
+          agent_, end, terms_, [&](i32 k) { return pick_of(item.token, k); },
+          [&](const Pick& pick) {
+            return shape.each_row ? pick.valid() : pick.last != 0 && (node < 0 || node_of(pick) == node);
+          },
+          [&](i32 k, const Pick& pick, i32 place) {
+            const Leg leg = leg_of(pick, item.piece);
+            legs_.data()[place - biases] = leg;
+            terms[place] = {leg.row != nullptr ? leg.row : pull(pick, bytes),
+                            call_.pick_weights ? call_.pick_weights.at<float>(item.token, k) : 1,
+                            node < 0 || k == end - 1};
+          });
+    };
+    if (!by_node()) list(shape.picks, -1);
+    for (const i32 k : below(by_node() ? shape.picks : 0)) {
+      if (const i32 node = node_that_ends_at(item.token, k); node >= 0) list(k + 1, node);
+    }
     legs_.set(terms_ - biases);
   }
 
+  // -1 unless pick `k` is the token's last on its node.
+  [[nodiscard]] FERRY_HD i32 node_that_ends_at(i32 token, i32 k) const {
+    const i32 picks = call_.header.shape.picks;
+    const Pick* const plan = call_.plan + i64{token} * picks;
+    const i32 node = node_of(plan[k]);
+    bool again = false;
+    for (const i32 later : Indices(k + 1 + agent_.lane(), picks, Agent::kLanes))
+      again |= node_of(plan[later]) == node;
+    return agent_.vote(again) == 0 ? node : -1;
+  }
+
+  [[nodiscard]] FERRY_HD Term* leg_terms() const { return agent_.desk().terms + terms_ - legs_.size(); }
+
   // A weight of its own might be infinite.
   FERRY_HD void drop_lost_terms() {
-    Term* const terms = agent_.desk().terms + terms_ - legs_.size();
+    Term* const terms = leg_terms();
     for (const i32 i : by_lane(agent_, legs_.size())) {
-      if (legs_.data()[i].row == frame_.lane.zeros) terms[i] = {frame_.lane.zeros, 0};
+      if (legs_.data()[i].row == frame_.lane.zeros) terms[i] = {frame_.lane.zeros, 0, terms[i].closes};
     }
     agent_.sync();
   }
@@ -203,18 +241,8 @@ class Gather {
 
   FERRY_HD void read_notes(i32 token) {
     for (const i32 k : by_lane(agent_, call_.header.shape.picks)) {
-      const Pick pick = plan_of(token)[k];
-      float value = 0;
-      for (const i32 i : below(legs_.size())) {
-        const Leg& leg = legs_.data()[i];
-        const auto* const note = reinterpret_cast<const float*>(leg.note);
-        if (call_.add_values) {
-          value += note[k];
-        } else if (pick.valid() && leg.rank == pick.rank) {
-          value = note[k];
-        }
-      }
-      call_.out_values.at<float>(token, k) = value;
+      call_.out_values.at<float>(token, k) =
+          pick_value(legs_.data(), leg_terms(), legs_.size(), k, teller_of(call_, pick_of(token, k)));
     }
   }
 

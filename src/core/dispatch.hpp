@@ -22,7 +22,7 @@ FERRY_HD void publish_counts(Crew& crew, const DispatchCall& call, const Frame& 
       if (!is_masked(lane, rank)) lane.layout.counts(frame.peers[rank].out).words[i] = count;
     }
   }
-  publish(crew, frame, header, call.offer, words);
+  publish(crew, frame, header, call.offer, call.ledger, words);
 }
 
 // Numbers this rank's picks and publishes its header. Afterwards the whole grid can read the plan.
@@ -101,7 +101,7 @@ FERRY_HD Outcome take_offers(Crew& crew, const DispatchCall& call, const Frame& 
     peer.row_stride = offer.row_stride;
     peer.slab_rows = offer.slab_rows;
     peer.messages_out = frame.counts(me).tokens_to(rank);
-    peer.messages_in = peer.queue = peer.ledger.tokens_from;
+    peer.queue.tokens = peer.ledger.tokens_from;
   }
   const bool withdrawn = refuse_if(
       crew, frame, [&](i32 rank) { return frame.offer(rank).withdrawn; },
@@ -127,7 +127,8 @@ FERRY_HD Outcome run_steps(Crew& crew, const DispatchCall& call, const Frame& fr
   if (const Outcome outcome = take_offers(crew, call, frame); outcome != Outcome::ok) return outcome;
   if (crew.block() == crew.blocks() - 1) record_route(crew, call, frame);
   fill_padding(crew, call, frame);
-  const Duty duty = call.header.ahead ? Duty::receive : Duty::both;
+  Duty duty = call.header.ahead ? Duty::receive : Duty::both;
+  if (take_up_relays(crew, call, frame)) duty = Duty::all;
   deal_streams(crew, frame, crew.staff(duty).receivers);
   crew.template work<Scatter, Unpack>(call, frame, duty);
   return Outcome::ok;

@@ -89,6 +89,7 @@ FERRY_HD void record_route(Crew& crew, const DispatchCall& call, const Frame& fr
     call.ledger.stamp() =
         static_cast<i32>(Mark::of(number_of(frame.sequence), lane.index).word % INT32_MAX) + 1;
     call.ledger.era() = lane.state->era;
+    call.ledger.map() = lane.map.name;
   }
   for (const i32 rank : below(lane.masks() ? lane.ranks : 0)) {
     i32* const kept = call.ledger.picks_from(rank, call.header.shape.experts, call.local_experts);

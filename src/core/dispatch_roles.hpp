@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/dispatch_outputs.hpp"
-#include "core/queues.hpp"
+#include "core/relay_roles.hpp"
 
 namespace ferry::core {
 
@@ -133,12 +133,13 @@ class Scatter {
     if (!receiver_counts(frame_, call_.header.ahead)) noted.in_expert = pick.in_expert;
     noted.weight = weight;
     note().picks()[k] = noted;
-    return pick;
+    return as_it_crosses(call_, frame_, pick, i64{token} * shape.picks + k);
   }
 
   [[nodiscard]] FERRY_HD Leg leg_of(i32 k, const Pick& pick, i32 piece) const {
     const Peer& peer = frame_.peers[pick.rank];
-    Leg leg = outgoing(frame_, call_.format, pick.rank, piece, pick.token_in_rank);
+    Leg leg = outgoing(frame_, call_.format, frame_.track(pick.rank, peer.way_out),
+                       piece * peer.messages_out + pick.token_in_rank);
     if (peer.way_out != Way::direct) return leg;
     const bool compact = call_.header.shape.layout == Layout::compact;
     const i32 row = compact ? peer.ledger.first_there + pick.token_in_rank : row_of(call_, frame_, pick);
@@ -185,8 +186,8 @@ class Unpack {
   using Message = Legs<Agent, Awaited::rows>;
 
   [[nodiscard]] FERRY_HD Leg next_message() const {
-    const Item item = walk_.item();
-    return incoming(frame_, call_.format, walk_.rank(), item.piece, item.token);
+    const Track track = track_of_source(frame_, walk_.rank(), frame_.peers[walk_.rank()].way_in);
+    return incoming(frame_, call_.format, track, walk_.position(), walk_.end());
   }
 
   FERRY_HD void unpack(const Leg& message, Item item) {
@@ -198,9 +199,9 @@ class Unpack {
     mover.fetch_note(message.note, call_.format.note_bytes());
     mover.await();
 
-    const Note<const byte> note{mover.fetched_note(), call_.header.shape.picks};
+    const Note<const byte> note{mover.note(), call_.header.shape.picks};
     Leg* const places = agent_.desk().legs;
-    const i32 count = find_places(note, message.rank, item, places);
+    const i32 count = find_places(note, walk_.rank(), item, places);
     // A direct sender has written the last place already.
     const i32 copies = staged ? count : count - 1;
     if (!staged && copies > 0) mover.fetch(places[copies].row, bytes.size);

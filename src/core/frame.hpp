@@ -9,11 +9,11 @@
 //   await_launch_before() for a launch that may start before the last has ended
 //   fill(bytes, value, n) sets memory together
 //   tables()              memory of the crew's own, of `table_bytes(call)`
-//   plan(call, frame)     fills the plan and, in block 0, the ledger's counts: see dispatch.hpp
-//   staff(duty)           how many agents the grid gives to each role
-//   work<Sender, Receiver>(call, frame, duty)   runs the roles on its agents, between barriers
-//   Lanes                 the lanes of its agents, for code that needs nothing else of one
-//   Idler                 pause(), reset() and now_ns() for a thread that waits; wake(window) rouses a peer's
+//   plan(call, frame)     fills the plan and its crossings and, in block 0, the ledger's counts: see
+//   dispatch.hpp staff(duty)           how many agents the grid gives to each role work<Sender,
+//   Receiver>(call, frame, duty)   runs the roles on its agents, between barriers Lanes                 the
+//   lanes of its agents, for code that needs nothing else of one Idler                 pause(), reset() and
+//   now_ns() for a thread that waits; wake(window) rouses a peer's
 //
 // An *agent* is a warp, or a CPU thread again. Its lanes supply kLanes, lane(), sync(), vote(bool),
 // alike(key) and two hints: prefetch_word(address) for a word that is needed later, and fetch_word for one
@@ -21,10 +21,10 @@
 //   recycle()                 waits until earlier stores have read the piece and the note
 //   fetch(row, n), fetch_note(note, n), then await()   take in a piece and a note
 //   prefetch(row, n)          says what will be read next
-//   sum(terms, count, n, type)   takes in the weighted sum of several pieces
+//   sum(terms, count, n, type, rounding)   takes in the weighted sum of several pieces
 //   largest(elements, type)   the largest magnitude in the piece that was taken in, NaN aside
 //   cast(cast)                quantizes the piece that was taken in, and writes its scales
-//   note()                    the note to fill in; fetched_note() is the one that was taken in
+//   note()                    the note that was taken in, or is to be filled in
 //   store(legs, count, n, note_bytes)   writes the piece and the note to each leg that has a place for them
 //   store(row, n)             writes the piece to one place
 //   flush()                   waits until the stores are complete, so that a release covers them
@@ -34,6 +34,20 @@
 #include "core/call.hpp"
 
 namespace ferry::core {
+
+// A peer's tokens that this rank must serve in each pass. See queues.hpp.
+struct Queue {
+  i32 tokens;
+  i32 first_stream;
+};
+
+// The two boxes through which messages go between this rank and another, and their credits come back.
+struct Track {
+  byte* in;
+  byte* out;
+  i32 rank;
+  Way way;
+};
 
 // What this call exchanges with one rank.
 struct Peer {
@@ -45,10 +59,12 @@ struct Peer {
   i64 row_stride;
   i32 slab_rows;
   Ledger::Entry ledger;
-  u32 messages_in;  // in each pass
+  u32 messages_in;  // in each pass. A dispatch goes by `queue`.
   u32 messages_out;
-  i32 queue;  // the peer's tokens that this rank must serve in each pass
-  i32 first_stream;
+  Queue queue;    // of this rank's experts
+  Queue relayed;  // of this rank as its gateway
+  i16 gateway;    // as in `Whereabouts`, if the call is relayed
+  i16 forwarder;
   Way way_in;
   Way way_out;
   bool absent;  // masked before its header was taken
@@ -111,6 +127,9 @@ struct Frame : Tables, Site {
     return is_masked(lane, rank) ? Offer{} : notice(rank).offer;
   }
   [[nodiscard]] FERRY_HD Counts counts(i32 rank) const { return lane.layout.counts(peers[rank].in); }
+  [[nodiscard]] FERRY_HD Track track(i32 rank, Way way) const {
+    return {peers[rank].in, peers[rank].out, rank, way};
+  }
 
   // Hands `bytes` of an outbox at `data` to their reader, by a flag that follows them.
   template <class Idler>
@@ -126,12 +145,13 @@ struct Frame : Tables, Site {
   }
 };
 
-// Which of a call's two roles run together.
-enum class Duty : u8 { send, receive, both };
+// Which of a call's two roles run together. `all` is both, and those of relay_roles.hpp.
+enum class Duty : u8 { send, receive, both, all };
 
 struct Staff {
   i32 senders;
   i32 receivers;
+  i32 relays;
 };
 
 // An agent's number among all that play its role in the grid.

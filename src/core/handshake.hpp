@@ -15,6 +15,7 @@ FERRY_HD Frame enter(Crew& crew, const Lane& lane, Errand errand, i32 experts) {
     frame.peers[rank].in = lane.inbox(rank);
     frame.peers[rank].out = lane.outbox(rank);
     if (lane.spans_nodes()) frame.peers[rank].remote = lane.is_remote(rank);
+    if (lane.relays()) frame.peers[rank].gateway = frame.peers[rank].forwarder = kNoRank;
     frame.peers[rank].pool = lane.peers[rank].pool;
   }
   return frame;
@@ -59,8 +60,8 @@ struct Run {
   const void* end = nullptr;
 };
 
-// `write(notice)` leaves something in every outbox and says where; then the flag follows. The barrier puts
-// whatever else the crew wrote under the same release.
+// `write(notice, rank)` leaves something in every outbox and says where; then the flag follows. The barrier
+// puts whatever else the crew wrote under the same release.
 template <class Crew, class Write>
 FERRY_HD void announce(Crew& crew, const Frame& frame, Milestone milestone, Write write) {
   const Lane& lane = frame.lane;
@@ -70,7 +71,7 @@ FERRY_HD void announce(Crew& crew, const Frame& frame, Milestone milestone, Writ
   for (const i32 rank : by_thread(crew, lane.ranks)) {
     if (is_masked(lane, rank)) continue;
     byte* const box = frame.peers[rank].out;
-    const Run run = write(WindowLayout::notice(box));
+    const Run run = write(WindowLayout::notice(box), rank);
     frame.signal<typename Crew::Idler>(
         rank, WindowLayout::milestone(box, milestone), value, run.first,
         static_cast<i32>(static_cast<const byte*>(run.end) - static_cast<const byte*>(run.first)));
@@ -79,15 +80,17 @@ FERRY_HD void announce(Crew& crew, const Frame& frame, Milestone milestone, Writ
 
 template <class Crew>
 FERRY_HD void announce(Crew& crew, const Frame& frame, Milestone milestone) {
-  announce(crew, frame, milestone, [](WindowLayout::Notice&) { return Run{}; });
+  announce(crew, frame, milestone, [](WindowLayout::Notice&, i32) { return Run{}; });
 }
 
 // The crew has written `counts` words of counts, or the reason for a bad argument.
 template <class Crew>
 FERRY_HD void publish(Crew& crew, const Frame& frame, const Header& header, const Offer& offer,
-                      i32 counts = 0) {
-  announce(crew, frame, Milestone::headed, [&](WindowLayout::Notice& notice) {
+                      const Ledger& ledger = {}, i32 counts = 0) {
+  announce(crew, frame, Milestone::headed, [&](WindowLayout::Notice& notice, i32 rank) {
     notice.header = header;
+    if (frame.lane.relays() && header.relays && header.status == Status::ok)
+      notice.header.crossings = ledger.sent().tokens_via(rank, header.shape.experts);
     Run run{&notice.header, reinterpret_cast<i32*>(&notice + 1) + counts};
     if (header.offer_follows) return run;
     notice.offer = offer;
@@ -98,7 +101,7 @@ FERRY_HD void publish(Crew& crew, const Frame& frame, const Header& header, cons
 
 template <class Crew>
 FERRY_HD void publish_offer(Crew& crew, const Frame& frame, const Offer& offer) {
-  announce(crew, frame, Milestone::offered, [&](WindowLayout::Notice& notice) {
+  announce(crew, frame, Milestone::offered, [&](WindowLayout::Notice& notice, i32) {
     notice.offer = offer;
     return Run{offer.withdrawn ? static_cast<void*>(&notice.reason) : &notice.offer, &notice.header};
   });
@@ -109,6 +112,8 @@ FERRY_HD Header header_along(const Call& call) {
   Header header = call.header;
   header.shape.route = call.ledger.stamp();
   header.status = status_of(call.ledger, call.lane);
+  // The route of another group may have no crossings, or those of other nodes.
+  if (call.lane.relays()) header.relays = header.relays && call.ledger.map() == call.lane.map.name;
   return header;
 }
 

@@ -50,10 +50,12 @@ struct alignas(16) Header {
   Status status = Status::ok;
   bool ahead = false;          // this rank has staged its whole batch, or is about to, without waiting
   bool offer_follows = false;  // the host has yet to size the output
+  bool relays = false;         // it goes once a node, if all the others do
   i32 tokens = 0;
   i32 max_tokens = kUnbounded;
   i32 max_rows = kUnbounded;  // of the output, or of a slab
   i32 bad_pick = 0;
+  i32 crossings = 0;  // the tokens for which the reader is this rank's gateway
   i64 bad_id = 0;
 };
 

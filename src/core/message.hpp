@@ -15,6 +15,7 @@ enum class Way : u8 {
   streamed,   // through the start of the ring, again and again
   direct,     // in place, while only the notes cross the ring
   networked,  // to another node: through the whole ring, again and again
+  relayed,    // through a chute: see relay.hpp
 };
 
 // A dispatch's note is this, then a `Pick` for each of the token's picks, then the piece's share of the
@@ -70,6 +71,7 @@ class Format {
     rings_[static_cast<int>(Way::ahead)] = ring_of(window.ring_bytes(), slot, row_part);
     rings_[static_cast<int>(Way::networked)] = ring(Way::ahead);
     rings_[static_cast<int>(Way::streamed)] = ring_of(window.streaming_bytes(), slot, row_part);
+    rings_[static_cast<int>(Way::relayed)] = ring_of(window.chute_ring_bytes(), slot, row_part);
     // A short ring of notes stays in the cache and keeps the senders in step. The whole one costs 9% on an
     // H100.
     const i64 note_ring = std::max(window.streaming_bytes() / 8, WindowLayout::kMinRingBytes);
@@ -97,7 +99,7 @@ class Format {
  private:
   i32 row_bytes_ = 0, scales_ = 0;
   i32 pieces_ = 1, piece_bytes_ = 0, piece_scales_ = 0, note_bytes_ = 0;
-  Ring rings_[4];
+  Ring rings_[5];
 };
 
 // The parts of a dispatch's note.

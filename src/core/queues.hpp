@@ -3,6 +3,7 @@
 // Each call has two sides. The *token side* walks this rank's own tokens in order, and may wait for all the
 // slots of one token. The *expert side* serves a queue for each peer, and never waits on one while another
 // could move. So the lowest unfinished token of every rank can always go on, and rings cannot deadlock.
+// A gateway serves queues too, and its chutes each hold the tokens of one source.
 #pragma once
 
 #include "core/ring.hpp"
@@ -38,7 +39,7 @@ class TokenWalk {
 FERRY_HD constexpr i32 streams_an_agent(i32 ranks, i32 agents) { return ceil_div(2 * ranks, agents); }
 
 // Gives each peer one stream if its queue holds anything, and the rest in proportion to the queues' lengths.
-template <class Crew>
+template <Queue Peer::* kQueue = &Peer::queue, class Crew>
 FERRY_HD void deal_streams(Crew& crew, const Frame& frame, i32 agents) {
   if (agents == 0) return;
   const i32 ranks = frame.lane.ranks;
@@ -54,29 +55,30 @@ FERRY_HD void deal_streams(Crew& crew, const Frame& frame, i32 agents) {
         before = total;
         busy_before = busy;
       }
-      total += frame.peers[other].queue;
-      busy += frame.peers[other].queue > 0 ? 1 : 0;
+      const i32 tokens = (frame.peers[other].*kQueue).tokens;
+      total += tokens;
+      busy += tokens > 0 ? 1 : 0;
     }
-    frame.peers[rank].first_stream =
+    (frame.peers[rank].*kQueue).first_stream =
         total == 0 ? 0 : busy_before + static_cast<i32>((streams - busy) * before / total);
   }
   crew.sync();
 }
 
-template <class Agent>
+template <class Agent, Queue Peer::* kQueue = &Peer::queue>
 class QueueWalk {
  public:
   FERRY_HD QueueWalk(Agent& agent, const Frame& frame, Post post, i32 pieces)
       : agent_(agent), frame_(frame), waiting_(agent.desk().cursors) {
     const i32 ranks = frame.lane.ranks;
     const i32 streams = post.count * streams_an_agent(ranks, post.count);
-    const auto first_of = [&](i32 rank) { return rank < ranks ? frame.peers[rank].first_stream : streams; };
+    const auto first_of = [&](i32 rank) { return rank < ranks ? queue(rank).first_stream : streams; };
     i32 rank = 0;
     for (const i32 stream : Indices(post.index, streams, post.count)) {
       while (first_of(rank + 1) <= stream) ++rank;
       const Cursor cursor{rank, static_cast<u32>(stream - first_of(rank)),
                           static_cast<u32>(first_of(rank + 1) - first_of(rank)),
-                          static_cast<u32>(frame.peers[rank].queue) * pieces};
+                          static_cast<u32>(queue(rank).tokens) * pieces};
       if (cursor.next >= cursor.end) continue;
       if (agent.lane() == 0) waiting_[open_] = cursor;
       current_ = cursor;
@@ -89,9 +91,10 @@ class QueueWalk {
   // With one stream left, the agent may start on an item before its slot is ready.
   [[nodiscard]] FERRY_HD bool alone() const { return open_ == 1; }
   [[nodiscard]] FERRY_HD i32 rank() const { return current_.rank; }
-  [[nodiscard]] FERRY_HD Item item() const {
-    return item_at(current_.next, frame_.peers[current_.rank].queue);
-  }
+  [[nodiscard]] FERRY_HD Item item() const { return item_at(current_.next, queue(current_.rank).tokens); }
+  // Of the item among all passes over its queue, and of their end.
+  [[nodiscard]] FERRY_HD u32 position() const { return current_.next; }
+  [[nodiscard]] FERRY_HD u32 end() const { return current_.end; }
 
   // Offers each stream's next item to `serve`, until it takes one.
   template <class Serve>
@@ -110,6 +113,8 @@ class QueueWalk {
   }
 
  private:
+  [[nodiscard]] FERRY_HD const Queue& queue(i32 rank) const { return frame_.peers[rank].*kQueue; }
+
   // The other `open_ - 1` streams wait in the desk, and take turns at being the current one.
   FERRY_HD void rotate() {
     turn_ = turn_ + 1 < open_ - 1 ? turn_ + 1 : 0;

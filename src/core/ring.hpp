@@ -26,7 +26,11 @@ struct Leg {
 struct Term {
   const byte* row;
   float weight;
+  bool closes = true;  // it is the last of its node
 };
+
+// By node: each node's terms are summed and rounded, and then those sums are.
+enum class Rounding : u8 { once, by_node };
 
 // A position in one peer's queue: see queues.hpp.
 struct Cursor {
@@ -38,57 +42,54 @@ struct Cursor {
 
 // An agent's own memory.
 struct Desk {
-  Term* terms;  // a pick each, and the biases
+  Term* terms;  // a leg each, and the biases
   Cursor* cursors;
-  Leg* legs;  // a pick each
+  Leg* legs;
 
-  FERRY_HD Desk(byte* memory, i32 picks, i32 streams)
+  FERRY_HD Desk(byte* memory, i32 most_legs, i32 streams)
       : terms(reinterpret_cast<Term*>(memory)),
-        cursors(reinterpret_cast<Cursor*>(terms + picks + 2)),
+        cursors(reinterpret_cast<Cursor*>(terms + most_legs + 2)),
         legs(reinterpret_cast<Leg*>(cursors + streams)) {}
 
-  static constexpr i32 bytes(i32 picks, i32 streams) {
+  static constexpr i32 bytes(i32 most_legs, i32 streams) {
     return round_up<i32>(
-        (picks + 2) * i32{sizeof(Term)} + streams * i32{sizeof(Cursor)} + picks * i32{sizeof(Leg)}, 16);
+        (most_legs + 2) * i32{sizeof(Term)} + streams * i32{sizeof(Cursor)} + most_legs * i32{sizeof(Leg)},
+        16);
   }
 };
 
 // No agent is 2^24 laps ahead of another, so the low bits of the lap are enough.
 FERRY_HD u64 flag_value(u64 sequence, u32 lap) { return sequence << 24U | (lap & 0xff'ffffU); }
 
-FERRY_HD Leg outgoing(const Frame& frame, const Format& format, i32 rank, i32 piece, i32 message) {
-  const Peer& peer = frame.peers[rank];
-  const Lane& lane = frame.lane;
-  const Ring& ring = format.ring(peer.way_out);
-  const u32 index = piece * peer.messages_out + message;
-  const u32 lap = index / ring.slots;
-  const u32 slot = index - lap * ring.slots;
-  byte* const place = lane.layout.ring(peer.out) + i64{slot} * ring.slot_bytes;
+// Messages are numbered through all passes.
+FERRY_HD Leg outgoing(const Frame& frame, const Format& format, const Track& track, u32 message) {
+  const WindowLayout& layout = frame.lane.layout;
+  const Ring& ring = format.ring(track.way);
+  const u32 lap = message / ring.slots;
+  const u32 slot = message - lap * ring.slots;
+  byte* const place = layout.ring(track.out) + i64{slot} * ring.slot_bytes;
   // The first lap needs no credit: the peer has finished the lane's previous call.
-  return {.row = peer.way_out == Way::direct ? nullptr : place,
+  return {.row = track.way == Way::direct ? nullptr : place,
           .note = place + ring.note_offset,
-          .gate = lap == 0 ? nullptr : lane.layout.freed(peer.in, slot),
-          .signal = lane.layout.filled(peer.out, slot),
+          .gate = lap == 0 ? nullptr : layout.freed(track.in, slot),
+          .signal = layout.filled(track.out, slot),
           .lap = lap,
-          .rank = rank,
-          .reuse = peer.way_out == Way::direct ? Reuse::none : Reuse::soon};
+          .rank = track.rank,
+          .reuse = track.way == Way::direct ? Reuse::none : Reuse::soon};
 }
 
-FERRY_HD Leg incoming(const Frame& frame, const Format& format, i32 rank, i32 piece, i32 message) {
-  const Peer& peer = frame.peers[rank];
-  const Lane& lane = frame.lane;
-  const Ring& ring = format.ring(peer.way_in);
-  const u32 index = piece * peer.messages_in + message;
-  const u32 lap = index / ring.slots;
-  const u32 slot = index - lap * ring.slots;
-  byte* const place = lane.layout.ring(peer.in) + i64{slot} * ring.slot_bytes;
-  const bool reused = index + ring.slots < format.pieces() * peer.messages_in;
-  return {.row = peer.way_in == Way::direct ? nullptr : place,
+FERRY_HD Leg incoming(const Frame& frame, const Format& format, const Track& track, u32 message, u32 end) {
+  const WindowLayout& layout = frame.lane.layout;
+  const Ring& ring = format.ring(track.way);
+  const u32 lap = message / ring.slots;
+  const u32 slot = message - lap * ring.slots;
+  byte* const place = layout.ring(track.in) + i64{slot} * ring.slot_bytes;
+  return {.row = track.way == Way::direct ? nullptr : place,
           .note = place + ring.note_offset,
-          .gate = lane.layout.filled(peer.in, slot),
-          .signal = reused ? lane.layout.freed(peer.out, slot) : nullptr,
+          .gate = layout.filled(track.in, slot),
+          .signal = message + ring.slots < end ? layout.freed(track.out, slot) : nullptr,
           .lap = lap,
-          .rank = rank};
+          .rank = track.rank};
 }
 
 // The legs that an agent is working on, in its desk.
@@ -160,6 +161,10 @@ class Legs {
     agent_.sync();
   }
 
+  FERRY_HD static bool is_open(const Frame& frame, const Leg& leg) {
+    return leg.gate == nullptr || load_acquire(*leg.gate) == opening(frame, leg);
+  }
+
   // For an agent that holds a single leg in every lane.
   FERRY_HD static bool is_open(Agent& agent, const Frame& frame, const Leg& leg) {
     if (agent.vote(agent.lane() == 0 && !is_open(frame, leg)) != 0) return false;
@@ -186,10 +191,6 @@ class Legs {
   // What opens the gate. A sender waits for the receiver to be done with the lap before.
   FERRY_HD static u64 opening(const Frame& frame, const Leg& leg) {
     return flag_value(frame.sequence, awaited == Awaited::credit ? leg.lap - 1 : leg.lap);
-  }
-
-  FERRY_HD static bool is_open(const Frame& frame, const Leg& leg) {
-    return leg.gate == nullptr || load_acquire(*leg.gate) == opening(frame, leg);
   }
 
   Agent& agent_;

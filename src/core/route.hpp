@@ -36,6 +36,10 @@ struct Counts {
   [[nodiscard]] FERRY_HD i32& tokens_to(i32 rank) const { return words[rank]; }
   [[nodiscard]] FERRY_HD i32& picks_to(i32 rank) const { return words[ranks + rank]; }
   [[nodiscard]] FERRY_HD i32& picks_of(i32 seat) const { return words[2 * ranks + seat]; }
+  // These follow, in a group that relays. A gateway alone learns its own, from the header.
+  [[nodiscard]] FERRY_HD i32& tokens_via(i32 gateway, i32 experts) const {
+    return picks_of(experts + gateway);
+  }
 
   // Counts `pick` and gives it its ordinals. Call it for one pick after another.
   FERRY_HD void number(Pick& pick) const {
@@ -60,7 +64,7 @@ struct Ledger {
   i32 ranks = 0;
 
   static constexpr i64 size(i32 ranks, i32 experts, i32 local_experts) {
-    return kEntryWords * ranks + 2 + Counts::size(ranks, experts) + i64{ranks} * local_experts;
+    return kEntryWords * ranks + 3 + Counts::size(ranks, experts) + i64{ranks} * (local_experts + 1);
   }
 
   [[nodiscard]] FERRY_HD Entry& peer(i32 rank) const { return reinterpret_cast<Entry*>(words)[rank]; }
@@ -68,7 +72,9 @@ struct Ledger {
   [[nodiscard]] FERRY_HD i32& stamp() const { return words[i64{kEntryWords} * ranks]; }
   // `LaneState::era` at that dispatch.
   [[nodiscard]] FERRY_HD i32& era() const { return (&stamp())[1]; }
-  [[nodiscard]] FERRY_HD Counts sent() const { return {&stamp() + 2, ranks}; }
+  // `Map::name` at that dispatch.
+  [[nodiscard]] FERRY_HD i32& map() const { return (&stamp())[2]; }
+  [[nodiscard]] FERRY_HD Counts sent() const { return {&stamp() + 3, ranks}; }
   // Kept by a group that masks: the picks of each local expert by one rank, which may not be there to say
   // them again.
   [[nodiscard]] FERRY_HD i32* picks_from(i32 rank, i32 experts, i32 local_experts) const {
@@ -82,10 +88,11 @@ struct TableLayout {
       : expert_counts(round_up(ranks, 4)),
         expert_ends(expert_counts + round_up(local_experts, 4)),
         ledger(expert_ends + round_up(local_experts, 4)),
-        plan(ledger + round_up<i64>(Ledger::size(ranks, experts, local_experts), 4)),
+        crossings(ledger + round_up<i64>(Ledger::size(ranks, experts, local_experts), 4)),
+        plan(crossings + round_up<i64>(picks, 4)),
         words(plan + picks * i64{sizeof(Pick) / sizeof(i32)}) {}
 
-  i64 expert_counts, expert_ends, ledger, plan, words;
+  i64 expert_counts, expert_ends, ledger, crossings, plan, words;
 };
 
 // The caller's expert ids, or its mask of ranks: there, column r picks the one expert of rank r.

@@ -100,7 +100,7 @@ FERRY_HD bool await_blocks(Crew& crew, const Frame& frame, u32& counter, u32 blo
 
 // An agent steps its roles in turn until all are done. No step blocks, so one thread can play both.
 template <class Agent, class... Roles>
-FERRY_HD void play(Agent& agent, const Frame& frame, Roles&... roles) {
+FERRY_HD void play(Agent& agent, const Frame& frame, Roles&&... roles) {
   Patience<typename Agent::Idler> patience(frame);
   const auto hand_over = [&] {
     if (frame.lane.spans_nodes()) nudge(*frame.lane.parcels);

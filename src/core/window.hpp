@@ -1,6 +1,7 @@
 // The memory through which ranks reach each other. Each entry has one writer.
 #pragma once
 
+#include <algorithm>
 #include <utility>
 
 #include "core/header.hpp"
@@ -62,17 +63,23 @@ class WindowLayout {
     Header header;
   };
 
+  // What else a box holds.
+  enum class Extra : u8 { none, roll, itineraries };
+
   WindowLayout() = default;
 
   // A lane's rings and their flags take `staging` bytes, or what the smallest rings need. A call that streams
   // inside a node uses only the first `streaming` bytes of each ring, so that its rows stay in cache.
-  WindowLayout(i32 ranks, i64 staging, i64 streaming, bool masks = false) : ranks_(ranks) {
+  WindowLayout(i32 ranks, i64 staging, i64 streaming, Extra extra = Extra::none) : ranks_(ranks) {
     const i64 slots = staging / ranks / (kMinSlotBytes + 2 * i64{sizeof(u64)});
     ring_bytes_ = slots * kMinSlotBytes < kMinRingBytes ? kMinRingBytes : slots * kMinSlotBytes;
     streaming_bytes_ = streaming < ring_bytes_ ? streaming : ring_bytes_;
     const auto section = [&](i64 size) { return std::exchange(bytes_, bytes_ + round_up(size, kLine)); };
     section(i64{sizeof(Notice)} + Counts::size(ranks, kMaxExperts) * i64{sizeof(i32)});
-    roll_ = section(masks ? (ranks + static_cast<i64>(Word::count)) * i64{sizeof(u64)} : 0);
+    roll_ = section(extra == Extra::roll ? (ranks + static_cast<i64>(Word::count)) * i64{sizeof(u64)} : 0);
+    max_itineraries_ = extra == Extra::itineraries ? std::max<i64>(ring_bytes_ / 2048, 64) : 0;
+    itinerary_flags_ = section(2 * max_itineraries_ * i64{sizeof(u64)});
+    itineraries_ = section(max_itineraries_ * kUsualItineraryBytes);
     filled_ = section(max_slots() * i64{sizeof(u64)});
     freed_ = section(max_slots() * i64{sizeof(u64)});
     ring_ = section(ring_bytes_);
@@ -93,6 +100,23 @@ class WindowLayout {
   // Where the boxes of the node's rank number `place` start.
   [[nodiscard]] i64 boxes_of(i32 place, i32 lanes) const { return kLine + i64{place} * lanes * bytes_; }
 
+  // Where calls are relayed, chutes follow the boxes: one for each rank of another node, and then for each
+  // rank whose gateway this one is, one for each rank of the node. A chute is the last part of a box, with a
+  // shorter ring. This returns where that box would start.
+  [[nodiscard]] FERRY_HD i64 chute(i32 index, i32 neighbors, i32 lanes, i32 lane) const {
+    const i64 bytes = ring_ - filled_ + chute_ring_bytes();
+    return kLine + i64{neighbors} * lanes * bytes_ + (i64{index} * lanes + lane) * bytes - filled_;
+  }
+  [[nodiscard]] FERRY_HD i64 chute_ring_bytes() const {
+    constexpr i64 kLeast = 2 * kMinRingBytes;  // two of the largest slots
+    constexpr i64 kMost = 512 << 10;
+    return std::min(ring_bytes_, std::clamp(ring_bytes_ / 8 / kLine * kLine, kLeast, kMost));
+  }
+  [[nodiscard]] i64 window_bytes(i32 neighbors, i32 lanes) const {
+    const i32 strangers = max_itineraries_ > 0 && neighbors > 1 ? ranks_ - neighbors : 0;
+    return chute(strangers + round_up(strangers, neighbors), neighbors, lanes, 0) + filled_;
+  }
+
   [[nodiscard]] FERRY_HD static u64& milestone(byte* box, Milestone which) {
     return at<u64>(box, 0)[static_cast<i32>(which)];
   }
@@ -112,7 +136,20 @@ class WindowLayout {
   [[nodiscard]] FERRY_HD u64* freed(byte* box, u32 slot) const { return at<u64>(box, freed_) + slot; }
   [[nodiscard]] FERRY_HD byte* ring(byte* box) const { return box + ring_; }
 
+  // A second ring, for itineraries of `bytes` each.
+  [[nodiscard]] FERRY_HD u32 itineraries(i32 bytes) const {
+    return static_cast<u32>(max_itineraries_ / ceil_div<i64>(bytes, kUsualItineraryBytes));
+  }
+  [[nodiscard]] FERRY_HD byte* itinerary(byte* box, u32 slot, i32 bytes) const {
+    return box + itineraries_ + i64{slot} * bytes;
+  }
+  [[nodiscard]] FERRY_HD u64* itinerary_flag(byte* box, u32 slot, bool filled) const {
+    return at<u64>(box, itinerary_flags_) + (filled ? 0 : max_itineraries_) + slot;
+  }
+
  private:
+  static constexpr i64 kUsualItineraryBytes = 64;
+
   template <class T>
   FERRY_HD static T* at(byte* box, i64 offset) {
     return reinterpret_cast<T*>(box + offset);
@@ -120,7 +157,8 @@ class WindowLayout {
 
   i32 ranks_ = 0;
   i64 ring_bytes_ = 0, streaming_bytes_ = 0;
-  i64 roll_ = 0, filled_ = 0, freed_ = 0, ring_ = 0;
+  i64 max_itineraries_ = 0;
+  i64 roll_ = 0, itinerary_flags_ = 0, itineraries_ = 0, filled_ = 0, freed_ = 0, ring_ = 0;
   i64 bytes_ = kLine;  // the milestones have the first line
 };
 

@@ -1,6 +1,7 @@
 // One CPU thread as a crew of the protocol, and as that crew's only agent. See core/frame.hpp.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 #include <numeric>
 #include <vector>
@@ -16,7 +17,7 @@ namespace ferry::cpu {
 // A CPU needs no buffer between two places in memory: it notes the source, and moves the bytes at the store.
 class Mover {
  public:
-  // Only a piece that is cast needs the `buffer`.
+  // Only a piece that is cast needs the `buffer`, and the sums of nodes.
   Mover(byte* note, byte* buffer) : note_(note), buffer_(buffer) {}
 
   static void recycle() {}
@@ -25,11 +26,12 @@ class Mover {
 
   static void prefetch(const byte* /*row*/, i32 /*bytes*/) {}
   void fetch(const byte* row, i32 /*bytes*/) { row_ = row; }
-  void fetch_note(const byte* note, i32 /*bytes*/) { fetched_note_ = note; }
-  void sum(const core::Term* terms, i32 count, i32 /*bytes*/, Type type) {
+  void fetch_note(const byte* note, i32 bytes) const { std::memcpy(note_, note, bytes); }
+  void sum(const core::Term* terms, i32 count, i32 bytes, Type type, core::Rounding rounding) {
     row_ = nullptr;
     terms_ = {terms, static_cast<std::size_t>(count)};
     type_ = type;
+    if (rounding == core::Rounding::by_node) sum_each_node(bytes);
   }
 
   [[nodiscard]] float largest(i32 elements, Type type) const { return largest_in(row_, elements, type); }
@@ -39,7 +41,6 @@ class Mover {
   }
 
   [[nodiscard]] byte* note() const { return note_; }
-  [[nodiscard]] const byte* fetched_note() const { return fetched_note_; }
 
   void store(byte* row, i32 bytes) const {
     if (row_ != nullptr) {
@@ -59,9 +60,22 @@ class Mover {
   static void credit(u64& flag, u64 value) { core::store_release(flag, value); }
 
  private:
+  // Leaves one term a node.
+  void sum_each_node(i32 bytes) {
+    node_sums_.clear();
+    byte* room = buffer_;
+    for (auto first = terms_.begin(); first != terms_.end();) {
+      const std::span node(first, std::ranges::find_if(first, terms_.end(), &core::Term::closes) + 1);
+      first += std::ssize(node);
+      if (node.size() > 1) cpu::sum(node, room, bytes, type_);
+      node_sums_.push_back(node.size() > 1 ? core::Term{std::exchange(room, room + bytes), 1} : node[0]);
+    }
+    terms_ = node_sums_;
+  }
+
   byte* note_;
   byte* buffer_;
-  const byte* fetched_note_ = nullptr;
+  std::vector<core::Term> node_sums_;
   const byte* row_ = nullptr;
   std::span<const core::Term> terms_;
   Type type_ = Type::float32;
@@ -85,16 +99,22 @@ class Agent : public OneLane {
   using Idler = cpu::Idler;
 
   Agent(const core::Call& call, i32 streams)
-      : desk_memory_(core::Desk::bytes(call.header.shape.picks, streams)),
+      : desk_memory_(core::Desk::bytes(call.legs(), streams)),
         note_memory_(call.format.note_bytes()),
-        buffer_(call.header.shape.quantization ? call.format.piece_bytes() : 0),
-        desk_(desk_memory_.data(), call.header.shape.picks, streams),
+        buffer_(pieces_to_buffer(call) * call.format.piece_bytes()),
+        desk_(desk_memory_.data(), call.legs(), streams),
         mover_(note_memory_.data(), buffer_.data()) {}
 
   [[nodiscard]] const core::Desk& desk() const { return desk_; }
   Mover& mover() { return mover_; }
 
  private:
+  static i32 pieces_to_buffer(const core::Call& call) {
+    const core::Shape& shape = call.header.shape;
+    if (shape.operation == core::Operation::combine) return call.lane.sums_by_node() ? shape.picks / 2 : 0;
+    return shape.quantization ? 1 : 0;
+  }
+
   Scratch desk_memory_;
   Scratch note_memory_;
   Scratch buffer_;
@@ -130,20 +150,23 @@ class Crew {
     if (block_ != 0) return planned;
     const core::PickReader& reader = call.reader;
     const core::Counts counts = call.ledger.sent();
-    std::fill_n(counts.words, core::Counts::size(counts.ranks, reader.experts), 0);
+    std::fill_n(counts.words, call.keys(), 0);
     for (i32 token = 0, index = 0; token < call.header.tokens; ++token) {
       for (i32 k = 0; k < reader.picks; ++k, ++index) {
         core::Pick pick = reader.read(token, k);
         if (pick.valid()) counts.number(pick);
         if (reader.is_bad(reader.id(token, k))) planned.bad_pick = std::min(planned.bad_pick, index);
         call.plan[index] = pick;
+        if (!call.lane.relays()) continue;
+        const i32 gateway = core::gateway_of(call, pick, token, k);
+        call.crossings[index] = gateway == core::kNoRank ? -1 : counts.tokens_via(gateway, reader.experts)++;
       }
     }
     return planned;
   }
 
   [[nodiscard]] core::Staff staff(core::Duty duty) const {
-    return {duty == core::Duty::receive ? 0 : blocks_, duty == core::Duty::send ? 0 : blocks_};
+    return {duty == core::Duty::receive ? 0 : blocks_, duty == core::Duty::send ? 0 : blocks_, blocks_};
   }
 
   template <template <class> class Sender, template <class> class Receiver, class Call>
@@ -157,7 +180,10 @@ class Crew {
     const auto receiver = [&] { return Receiver<Agent>(receiving, call, frame, post); };
     if (duty == core::Duty::send) return play(sender());
     if (duty == core::Duty::receive) return play(receiver());
-    play(receiver(), sender());
+    if (duty == core::Duty::both) return play(receiver(), sender());
+    Agent relaying(call, streams);
+    play(core::Guide(relaying, call, frame, post), core::Gateway(relaying, call, frame, post), receiver(),
+         sender());
   }
 
  private:

@@ -25,7 +25,7 @@ class Agent : public Warp {
  public:
   using Idler = gpu::Idler;
 
-  __device__ Agent(Team team, i32 picks) : desk_(team.desk(), picks, team.streams()), mover_(team) {}
+  __device__ Agent(Team team, i32 legs) : desk_(team.desk(), legs, team.streams()), mover_(team) {}
 
   [[nodiscard]] __device__ const core::Desk& desk() const { return desk_; }
   __device__ Mover<kBulk>& mover() { return mover_; }
@@ -86,24 +86,31 @@ class Crew {
   }
 
   [[nodiscard]] __device__ core::Staff staff(core::Duty duty) const {
-    return {shift(duty).senders.count * blocks(), shift(duty).receivers.count * blocks()};
+    return {shift(duty).senders.count * blocks(), shift(duty).receivers.count * blocks(),
+            shift(duty).relays.count * blocks()};
   }
 
   template <template <class> class Sender, template <class> class Receiver, class Call>
   __device__ __forceinline__ void work(const Call& call, const core::Frame& frame, core::Duty duty) {
     const Teams& senders = shift(duty).senders;
     const Teams& receivers = shift(duty).receivers;
+    const Teams& relays = shift(duty).relays;
     // The shuffle tells the compiler that the whole warp takes one branch.
     const i32 warp = __shfl_sync(kAllLanes, thread() / kWarp, 0);
     const i32 sender_warps = senders.count * senders.warps;
+    const i32 first_relay = sender_warps + receivers.count * receivers.warps;
     ptx::fence_shared_proxy();  // the workspace has had other uses
     sync();
     if (warp < sender_warps) {
       join<Sender<Agent<kBulk>>>(call, frame, senders, warp, workspace(), 1);
-    } else if (duty != core::Duty::send && warp - sender_warps < receivers.count * receivers.warps) {
+    } else if (duty != core::Duty::send && warp < first_relay) {
       join<Receiver<Agent<kBulk>>>(call, frame, receivers, warp - sender_warps,
-                                   workspace() + senders.count * senders.bytes,
-                                   senders.warps > 1 ? 1 + senders.count : 1);
+                                   workspace() + senders.count * senders.bytes, 1 + senders.barriers());
+    } else if (call.lane.relays() && warp - first_relay < relays.count * relays.warps) {
+      join<core::Guide<Agent<kBulk>, Call>, core::Gateway<Agent<kBulk>, Call>>(
+          call, frame, relays, warp - first_relay,
+          workspace() + senders.count * senders.bytes + receivers.count * receivers.bytes,
+          1 + senders.barriers() + receivers.barriers());
     }
     sync();
   }
@@ -114,7 +121,7 @@ class Crew {
   }
   [[nodiscard]] __device__ byte* workspace() const { return tables() + geometry_.table_bytes; }
 
-  template <class Role, class Call>
+  template <class... Roles, class Call>
   __device__ __forceinline__ void join(const Call& call, const core::Frame& frame, const Teams& teams,
                                        i32 warp, byte* memory, i32 first_barrier) {
     constexpr bool kSums = std::is_same_v<Call, core::CombineCall>;
@@ -123,10 +130,10 @@ class Crew {
     if (const i32 helper = warp - index * teams.warps; kSums && helper > 0)
       return team.help(helper * kWarp + lane_id());
 
-    Agent<kBulk> agent(team, call.header.shape.picks);
+    Agent<kBulk> agent(team, call.legs());
     // Neighboring posts lie on different SMs, so that a small batch spreads over all of them.
-    Role role(agent, call, frame, {index * blocks() + block(), teams.count * blocks()});
-    core::play(agent, frame, role);
+    const core::Post post{index * blocks() + block(), teams.count * blocks()};
+    core::play(agent, frame, Roles(agent, call, frame, post)...);
     agent.mover().retire();
     if (kSums) team.dismiss();
   }

@@ -25,7 +25,7 @@ Teams form_teams(const core::Call& call, i32 blocks, const Wish& wish) {
   const auto lay_out = [&](i32 count) {
     Teams teams{.count = count, .warps = wish.warps / count};
     teams.streams = core::streams_an_agent(call.lane.ranks, count * blocks);
-    teams.note_offset = kTeamControlBytes + core::Desk::bytes(call.header.shape.picks, teams.streams);
+    teams.note_offset = kTeamControlBytes + core::Desk::bytes(call.legs(), teams.streams);
     teams.buffer_offset = round_up(teams.note_offset + call.format.note_bytes(), kBufferAlignment);
     teams.bytes = wish.shared_bytes / count / kBufferAlignment * kBufferAlignment;
     return teams;
@@ -61,7 +61,7 @@ void size_planning(Geometry& geometry, const core::DispatchCall& call, i32 block
   constexpr i32 kPicksABlock = 2048;
   const core::Shape& shape = call.header.shape;
   const i32 picks = call.header.tokens * shape.picks;
-  const i32 keys = core::Counts::size(call.lane.ranks, shape.experts);
+  const i32 keys = call.keys();
   const i32 room = (geometry.shared_bytes - geometry.table_bytes) / i32{sizeof(i32)} - 1;
   if (room < keys)
     throw SystemError(
@@ -93,6 +93,11 @@ Geometry geometry_of(const core::DispatchCall& call, Resources resources) {
   both.senders = copiers(room / 2, kWarps / 2, sent);
   both.receivers =
       copiers(room - both.senders.count * both.senders.bytes, kWarps - both.senders.count, received);
+  if (call.header.relays) {
+    shift_of(geometry, Duty::all) = {copiers(room / 3, kWarps / 3, sent),
+                                     copiers(room / 3, kWarps / 3, received),
+                                     copiers(room / 3, kWarps / 3, received)};
+  }
 
   // More teams than fill the link only queue up, and push each other's rows out of the cache.
   if (call.header.tokens > both.senders.count * resources.blocks &&
@@ -113,25 +118,32 @@ Geometry geometry_of(const core::CombineCall& call, Resources resources) {
   const i32 least = piece + (shape.picks + 2) * kBufferAlignment;
   const bool presums = !call.pullable && !shape.each_row;
 
-  // A team of several warps takes one of a block's 15 named barriers.
+  // These keep a shift within `Teams::barriers`.
   constexpr i32 kMaxSummers = 8;
   constexpr i32 kMaxGatherers = 6;
-  const auto repliers = [&](i32 bytes, i32 warps) {
+  constexpr i32 kMaxOfThree = 4;
+  const auto repliers = [&](i32 bytes, i32 warps, i32 most) {
     Teams teams = form_teams(call, resources.blocks,
-                             {bytes, warps, presums ? kMaxSummers : warps, piece, presums ? least : piece});
+                             {bytes, warps, presums ? most : warps, piece, presums ? least : piece});
     if (!presums) teams.warps = 1;
     return teams;
   };
-  const auto gatherers = [&](i32 bytes, i32 warps, i32 rows_at_once) {
-    return form_teams(call, resources.blocks, {bytes, warps, kMaxGatherers, piece * rows_at_once, least});
+  const auto gatherers = [&](i32 bytes, i32 warps, i32 rows_at_once, i32 most) {
+    return form_teams(call, resources.blocks, {bytes, warps, most, piece * rows_at_once, least});
   };
-  shift_of(geometry, Duty::send).senders = repliers(room, kWarps);
-  shift_of(geometry, Duty::receive).receivers = gatherers(room, kWarps, 3);
+  shift_of(geometry, Duty::send).senders = repliers(room, kWarps, kMaxSummers);
+  shift_of(geometry, Duty::receive).receivers = gatherers(room, kWarps, 3, kMaxGatherers);
   // Beside senders, a gatherer takes a token in one round where it can, and so frees its slots soonest.
-  const Teams senders = repliers(room * (presums ? 70 : 50) / 100, kWarps * 2 / 3);
+  const Teams senders = repliers(room * (presums ? 70 : 50) / 100, kWarps * 2 / 3, kMaxSummers);
   shift_of(geometry, Duty::both) = {
-      senders, gatherers(room - senders.count * senders.bytes, kWarps - senders.count * senders.warps,
-                         std::min(shape.picks, 6))};
+      senders,
+      gatherers(room - senders.count * senders.bytes, kWarps - senders.count * senders.warps,
+                std::min(shape.picks, 6), kMaxGatherers),
+      {}};
+  if (call.header.relays) {
+    const Teams summers = gatherers(room / 3, kWarps / 3, 1, kMaxOfThree);
+    shift_of(geometry, Duty::all) = {repliers(room / 3, kWarps / 3, kMaxOfThree), summers, summers};
+  }
   return geometry;
 }
 

@@ -22,11 +22,15 @@ struct Teams {
   i32 note_offset = 0;
   i32 buffer_offset = 0;
   i32 bytes = 0;
+
+  // A team of several warps takes one of a block's 15 named barriers.
+  [[nodiscard]] FERRY_HD i32 barriers() const { return warps > 1 ? count : 0; }
 };
 
 struct Shift {
   Teams senders;
   Teams receivers;
+  Teams relays;
 };
 
 struct Geometry {
@@ -36,7 +40,7 @@ struct Geometry {
   i32 plan_blocks = 1;
   i32 plan_warps = 1;
   i32 block_tokens = 0;  // of a scatter in one launch
-  Shift shifts[3];       // by `Duty`
+  Shift shifts[4];       // by `Duty`
 };
 
 struct Resources {

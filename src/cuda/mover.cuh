@@ -78,7 +78,6 @@ class Mover {
   }
 
   [[nodiscard]] __device__ byte* note() const { return team_.note(); }
-  [[nodiscard]] __device__ const byte* fetched_note() const { return team_.note(); }
 
   __device__ static void recycle() {
     if (kBulk) ptx::wait_for_store_reads();
@@ -113,7 +112,8 @@ class Mover {
   }
 
   // The result grows from the front of the buffer. Each round shares what is left among the rows.
-  __device__ __forceinline__ void sum(const core::Term* terms, i32 count, i32 bytes, Type type) {
+  __device__ __forceinline__ void sum(const core::Term* terms, i32 count, i32 bytes, Type type,
+                                      core::Rounding rounding) {
     for (i32 done = 0; done < bytes;) {
       const i32 room = (team_.buffer_bytes() - done) / (max(count, 1) * kBufferAlignment) * kBufferAlignment;
       const i32 size = min(room, bytes - done);
@@ -121,7 +121,7 @@ class Mover {
       load(count, size,
            [&](i32 i) { return Transfer{team_.buffer() + done + i * stride, terms[i].row + done}; });
       await();
-      team_.lead_sum({done, stride, static_cast<i32>(terms - team_.terms()), count, type});
+      team_.lead_sum({done, stride, static_cast<i32>(terms - team_.terms()), count, type, rounding});
       done += size;
     }
   }

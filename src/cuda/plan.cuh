@@ -15,7 +15,7 @@ class Planner {
         call_(call),
         blocks_(geometry.plan_blocks),
         warps_(geometry.plan_warps),
-        keys_(core::Counts::size(call.lane.ranks, call.reader.experts)),
+        keys_(call.keys()),
         counters_(reinterpret_cast<i32*>(memory)) {
     const i32 picks = call.header.tokens * call.reader.picks;
     const i32 stretch = round_up(ceil_div(picks, blocks_ * warps_), kWarp);
@@ -77,7 +77,24 @@ class Planner {
       }
       __syncwarp();
       if (index < end_) call_.plan[index] = pick;
+      if (call_.lane.relays()) number_crossing(index, pick);
     }
+  }
+
+  __device__ __forceinline__ void number_crossing(i32 index, const core::Pick& pick) {
+    const i32 token = index / call_.reader.picks;
+    const i32 gateway = core::gateway_of(call_, pick, token, index - token * call_.reader.picks);
+    const u32 alike = __match_any_sync(kAllLanes, gateway);
+    const i32 before = __popc(alike & ((1U << lane_id()) - 1));
+    const bool crosses = gateway != core::kNoRank;
+    if (index < end_) call_.crossings[index] = crosses ? tokens_via(gateway) + before : -1;
+    __syncwarp();
+    if (crosses && before == 0) tokens_via(gateway) += __popc(alike);
+    __syncwarp();
+  }
+
+  [[nodiscard]] __device__ i32& tokens_via(i32 gateway) const {
+    return my_counts().tokens_via(gateway, call_.reader.experts);
   }
 
   // Turns each warp's counts into those of the warps before it.
@@ -118,6 +135,8 @@ class Planner {
       pick.in_rank += counts.picks_to(pick.rank);
       pick.token_in_rank += counts.tokens_to(pick.rank);
       call_.plan[index] = pick;
+      if (call_.lane.relays() && call_.crossings[index] >= 0)
+        call_.crossings[index] += tokens_via(call_.lane.map.ranks[pick.rank].gateway);
     }
   }
 

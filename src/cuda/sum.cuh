@@ -15,6 +15,7 @@ struct Summands {
   i32 first_term;
   i32 count;
   Type type;
+  core::Rounding rounding;
 };
 
 // The one or two elements of a word.
@@ -76,10 +77,33 @@ __device__ __forceinline__ void sum_as(const Summands& rows, byte* buffer, const
   }
 }
 
+template <Type type>
+__device__ __forceinline__ void sum_by_node(const Summands& rows, byte* buffer, const core::Term* terms,
+                                            i32 thread, i32 threads) {
+  auto* const first = reinterpret_cast<uint4*>(buffer + rows.offset);
+  const i32 vectors = rows.stride / 16;
+  for (i32 i = thread; i < vectors; i += threads) {
+    Accumulator<type> sum;
+    Accumulator<type> of_node;
+    for (const i32 row : core::below(rows.count)) {
+      const core::Term& term = terms[rows.first_term + row];
+      of_node.add(term.weight, first[row * vectors + i]);
+      if (!term.closes) continue;
+      sum.add(1, of_node.rounded());
+      of_node = {};
+    }
+    first[i] = sum.rounded();
+  }
+}
+
 // Whatever lies past a row's end, up to the stride, is summed too and never stored.
 __device__ __forceinline__ void sum_share(Summands rows, byte* buffer, const core::Term* terms, i32 thread,
                                           i32 threads) {
-  core::with_float(rows.type, [&]<Type kType>() { sum_as<kType>(rows, buffer, terms, thread, threads); });
+  core::with_float(rows.type, [&]<Type kType>() {
+    if (FERRY_IS_LEAN || rows.rounding == core::Rounding::once)
+      return sum_as<kType>(rows, buffer, terms, thread, threads);
+    sum_by_node<kType>(rows, buffer, terms, thread, threads);
+  });
 }
 
 }  // namespace ferry::gpu

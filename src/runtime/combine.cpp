@@ -61,7 +61,7 @@ void choose_delivery(core::CombineCall& call, Turn& turn, const Route& route, De
   if (call.pullable) call.offer = turn.offer(call.rows, route.rows, shape.row_bytes);
   // No rank gets back more tokens than it sent, or than this one received.
   const i64 messages = std::min(route.max_tokens, route.origins.rows) * (shape.each_row ? route.picks : 1);
-  call.header.ahead = turn.sends_ahead(call.format, messages, call.offer.pool_offset != core::Offer::kStaged);
+  turn.choose_way(call, messages, route.max_tokens, call.offer.pool_offset != core::Offer::kStaged);
   if (call.header.ahead) call.offer = {};
 }
 

@@ -190,7 +190,7 @@ class Dispatcher {
     call_.format = core::Format(shape, engine_.layout());
     const bool in_place = launch_.delivery != Delivery::staged && engine_.link() != Link::pinned_host &&
                           !engine_.masks() && !call_.lane.spans_nodes();
-    call_.header.ahead = turn_.sends_ahead(call_.format, tokens, in_place);
+    turn_.choose_way(call_, tokens, route_.max_tokens, in_place);
     // Memory belongs to the stream that the call follows: the call comes after all that was done there.
     if (!outputs_.allocator) timeline_ = backend_.timeline(launch_.after.value_or(launch_.stream));
   }

@@ -146,6 +146,8 @@ void Engine::make_state() {
   const std::size_t picks = section(sizeof(u64) * kMaxExperts);
   const std::size_t halted = section(sizeof(u32));
   const std::size_t tickets = section(sizeof(core::Tickets));
+  const std::vector<core::Whereabouts> whereabouts = roster_->whereabouts();
+  const std::size_t map = section(std::span(whereabouts).size_bytes());
   const std::size_t standings = section(masks() ? sizeof(core::Standing) * ranks() : 0);
   const std::size_t attendance = section(masks() ? sizeof(u64) * ranks() * options_.lanes : 0);
   const std::size_t zeros = section(masks() ? core::kZeroBytes : 0);
@@ -164,6 +166,11 @@ void Engine::make_state() {
     standings_ = reinterpret_cast<core::Standing*>(state_->base() + standings);
     attendance_ = reinterpret_cast<u64*>(state_->base() + attendance);
     zeros_ = state_->base() + zeros;
+  }
+  if (!whereabouts.empty()) {
+    backend_->copy(state_->base() + map, whereabouts.data(), std::span(whereabouts).size_bytes());
+    map_ = {reinterpret_cast<core::Whereabouts*>(state_->base() + map), roster_->neighbors(rank()),
+            roster_->map_name()};
   }
 
   std::vector<core::Addresses> table(ranks());
@@ -242,7 +249,8 @@ core::Lane Engine::lane(i32 index) const {
           .losses = mail_.losses.data(),
           .zeros = zeros_,
           .parcels = network_ ? &network_->queue() : nullptr,
-          .tickets = tickets_};
+          .tickets = tickets_,
+          .map = map_};
 }
 
 core::Addresses Engine::addresses(i32 peer) const {

@@ -106,6 +106,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   u64* attendance_ = nullptr;
   byte* zeros_ = nullptr;
   core::Tickets* tickets_ = nullptr;
+  core::Map map_;
 
   std::shared_ptr<backend::Region> mail_memory_;
   Mail mail_;

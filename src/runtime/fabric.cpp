@@ -61,9 +61,12 @@ Fabric::Fabric(const Membership& membership, const Roster& roster, backend::Back
 
 void Fabric::lay_out(i64 streaming_bytes) {
   const Roster::Card& card = roster_[rank_];
-  layout_ = {roster_.ranks(), static_cast<i64>(card.staging_bytes / card.lanes), streaming_bytes, card.masks};
+  using Extra = core::WindowLayout::Extra;
+  const Extra unless_it_masks = roster_.map_name() != 0 ? Extra::itineraries : Extra::none;
+  layout_ = {roster_.ranks(), static_cast<i64>(card.staging_bytes / card.lanes), streaming_bytes,
+             card.masks ? Extra::roll : unless_it_masks};
   window_bytes_ =
-      round_up<std::size_t>(layout_.boxes_of(roster_.neighbors(rank_), card.lanes), backend::kGranule);
+      round_up<std::size_t>(layout_.window_bytes(roster_.neighbors(rank_), card.lanes), backend::kGranule);
 }
 
 Fabric::Areas Fabric::reserve(u64 pool_bytes, std::span<const i32> devices) const {

@@ -24,6 +24,9 @@ constexpr u64 kPage = 4096;
 void check_notice(const core::WindowLayout& layout, byte* box, i32 ranks) {
   const core::Header& header = core::WindowLayout::notice(box).header;
   const core::Shape& shape = header.shape;
+  if (header.crossings < 0 || header.crossings > std::max(header.tokens, 0))
+    throw SystemError(
+        fmt::format("a header of {} tokens, of which {} cross", header.tokens, header.crossings));
   const bool counted = header.status == core::Status::ok && shape.operation <= core::Operation::redispatch;
   if (!counted && header.status != core::Status::bad_id) return;
   if (shape.picks < 1 || shape.picks > kMaxPicks || shape.experts < 1 || shape.experts > kMaxExperts ||

@@ -14,9 +14,10 @@ void check_option(const char* name, auto value, decltype(value) least, decltype(
 // In words that follow the name of the rank that has `card`. Empty if they agree.
 std::string disagreement(const Roster::Card& card, const Roster::Card& other, std::string_view other_name) {
   const auto settings = [](const Roster::Card& of) {
-    return std::array<std::pair<std::string_view, std::string>, 4>{
+    return std::array<std::pair<std::string_view, std::string>, 5>{
         {{"device", of.device == Device::cpu ? "cpu" : "cuda"},
          {"on_loss", of.masks ? "mask" : "fail"},
+         {"once_a_node", of.once_a_node ? "true" : "false"},
          {"lanes", std::to_string(of.lanes)},
          {"staging_bytes", std::to_string(of.staging_bytes)}}};
   };
@@ -53,6 +54,7 @@ Roster::Card Roster::card_of(const GroupOptions& options, const backend::Backend
           .force_host_windows = options.force_host_windows,
           .allow_slower_link = options.allow_slower_link,
           .masks = options.on_loss == OnLoss::mask,
+          .once_a_node = options.once_a_node,
           .lanes = options.lanes,
           .staging_bytes = options.staging_bytes,
           // A mapping cannot be taken back from a masked rank, which may wake and write.
@@ -97,6 +99,38 @@ void Roster::find_nodes() {
 
 i32 Roster::neighbors(i32 rank, i32 end) const {
   return static_cast<i32>(std::count(nodes_.begin(), nodes_.begin() + std::min(end, ranks()), nodes_[rank]));
+}
+
+bool Roster::sums_by_node() const {
+  return cards_[rank_].once_a_node && spans_nodes() && std::ranges::max(nodes_) + 1 < ranks();
+}
+
+std::vector<core::Whereabouts> Roster::whereabouts() const {
+  if (!sums_by_node()) return {};
+  std::vector<std::vector<i16>> members(std::ranges::max(nodes_) + 1);
+  for (i32 rank = 0; rank < ranks(); ++rank) members[nodes_[rank]].push_back(static_cast<i16>(rank));
+  // Among the ranks of `node` if `rank` is one, and otherwise among the rest.
+  const auto place_for = [&](i32 rank, int node) {
+    const auto below = std::ranges::lower_bound(members[node], rank) - members[node].begin();
+    return static_cast<i16>(nodes_[rank] == node ? below : rank - below);
+  };
+  const auto gateway = [&](i32 rank, int node) {
+    const std::vector<i16>& there = members[node];
+    return nodes_[rank] == node || there.size() == 1 ? core::kNoRank
+                                                     : there[place_for(rank, node) % there.size()];
+  };
+  std::vector<core::Whereabouts> all(ranks());
+  const int here = nodes_[rank_];
+  for (i32 rank = 0; rank < ranks(); ++rank)
+    all[rank] = {static_cast<i16>(nodes_[rank]), place_for(rank, here), gateway(rank_, nodes_[rank]),
+                 gateway(rank, here)};
+  return all;
+}
+
+i32 Roster::map_name() const {
+  if (!sums_by_node() || cards_[rank_].masks) return 0;
+  const std::string_view bytes(reinterpret_cast<const char*>(nodes_.data()), std::span(nodes_).size_bytes());
+  return static_cast<i32>(std::hash<std::string_view>()(bytes) | 1U);
 }
 
 bool Roster::on_one_machine() const {

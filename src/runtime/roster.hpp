@@ -19,6 +19,7 @@ class Roster {
     bool force_host_windows;
     bool allow_slower_link;
     bool masks;
+    bool once_a_node;
     i32 lanes;
     u64 staging_bytes;
     u64 pool_bytes;
@@ -43,6 +44,9 @@ class Roster {
   [[nodiscard]] i32 neighbors(i32 rank, i32 end = core::kMaxRanks) const;
   [[nodiscard]] i32 place_of(i32 rank) const { return neighbors(rank, rank); }
   [[nodiscard]] bool spans_nodes() const { return neighbors(rank_) < ranks(); }
+  // As `core::Map` has them: empty, or 0, where it does.
+  [[nodiscard]] std::vector<core::Whereabouts> whereabouts() const;
+  [[nodiscard]] i32 map_name() const;
   // Even if it plays several nodes.
   [[nodiscard]] bool on_one_machine() const;
 
@@ -56,6 +60,7 @@ class Roster {
 
  private:
   void find_nodes();
+  [[nodiscard]] bool sums_by_node() const;
 
   i32 rank_;
   std::vector<Card> cards_;

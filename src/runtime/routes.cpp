@@ -112,6 +112,7 @@ void follow(core::Call& call, const Route& route) {
   if (route.table.data == nullptr) return;
   const core::TableLayout layout = layout_of(route);
   call.plan = static_cast<core::Pick*>(part_of(route, layout.plan, 0).data);
+  call.crossings = static_cast<i32*>(part_of(route, layout.crossings, 0).data);
   call.ledger = {static_cast<i32*>(part_of(route, layout.ledger, 0).data), route.ranks};
   call.origins = strided(route.origins);
 }

@@ -35,6 +35,15 @@ i32 Turn::choose_sms(i32 preferred) {
   return sms_ = std::min(preferred > 0 ? preferred : engine_.default_sms(), limit);
 }
 
+void Turn::choose_way(core::Call& call, i64 messages, i64 max_tokens, bool in_place) {
+  const bool can_relay = call.lane.relays() && !call.header.shape.each_row;
+  // One rank that goes ahead keeps all from relaying, so a small batch of its own is no reason to.
+  call.header.ahead = can_relay && mode_ == Mode::whole
+                          ? max_tokens > 0 && sends_ahead(call.format, max_tokens, true)
+                          : sends_ahead(call.format, messages, in_place);
+  call.header.relays = can_relay && !call.header.ahead;
+}
+
 bool Turn::sends_ahead(const core::Format& format, i64 messages, bool in_place) {
   const core::Ring& ring = format.ring(core::Way::ahead);
   const i64 slots = messages * format.pieces();

@@ -52,9 +52,10 @@ class Turn {
   // Settles the SM count: the launch's, or else `preferred`, or else the group's default.
   i32 choose_sms(i32 preferred);
 
-  // Whether the call stages its whole batch at once, given the most `messages` that it can send to one rank
-  // in a pass. Throws if it is split and has to, but cannot.
-  [[nodiscard]] bool sends_ahead(const core::Format& format, i64 messages, bool in_place);
+  // Settles whether the call stages its whole batch at once, or is relayed. It sends at most `messages` to
+  // one rank in a pass, and no rank has over `max_tokens`, unless that is 0. Throws if it is split, and does
+  // not fit.
+  void choose_way(core::Call& call, i64 messages, i64 max_tokens, bool in_place);
 
   // Where peers find these rows in this rank's pool, if the launch lets them and they can.
   [[nodiscard]] core::Offer offer(core::Input rows, i64 count, i64 row_bytes) const;
@@ -79,6 +80,7 @@ class Turn {
   }
 
  private:
+  [[nodiscard]] bool sends_ahead(const core::Format& format, i64 messages, bool in_place);
   void rejoin();
   Pending pending(Receive::Work work);
 

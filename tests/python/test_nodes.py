@@ -1,5 +1,6 @@
 """Groups that span nodes. With FERRY_TEST_NODE_SIZE, the other tests run on such groups too."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -19,11 +20,16 @@ def test_all_four_of_deep_eps_interfaces(rank):
     os.environ["FERRY_NODE"] = "ab"[rank // 2]
     world, batch = dist.group.WORLD, Batch([9, 0, 30, 4])
     assert deep_ep.get_physical_domain_size(world) == (2, 2)
-    for kind in (deep_ep.ElasticBuffer, deep_ep.EPBuffer):
-        buffer = kind(world, num_max_tokens_per_rank=30, hidden=256)
-        assert (buffer.get_physical_domain_size(), buffer.get_logical_domain_size()) == ((2, 2), (1, 4))
+    for kind, hybrid in itertools.product((deep_ep.ElasticBuffer, deep_ep.EPBuffer), (True, False)):
+        buffer = kind(world, num_max_tokens_per_rank=3000, hidden=256, allow_hybrid_mode=hybrid)
+        nodes, size = (2, 2) if hybrid else (1, 4)
+        assert buffer.get_logical_domain_size() == deep_ep.get_logical_domain_size(world, hybrid) == (nodes, size)
+        assert (buffer.scaleout_rank_idx, buffer.scaleup_rank_idx) == divmod(rank, size)
+        assert buffer.get_physical_domain_size() == (2, 2)
         rows, ids, weights, handle, _ = buffer.dispatch(batch.x, batch.ids, batch.weights, num_experts=12)
         batch.check_compact(rows, ids, weights)
+        ends = [sum(source % size <= place for source, _ in batch.tokens_here()) for place in range(size)]
+        assert handle.psum_num_recv_tokens_per_scaleup_rank.tolist() == ends
         same(buffer.combine(rows, handle)[0], batch.once_a_rank())
 
     buffer = deep_ep.Buffer(world, 1 << 20, 8 << 20, low_latency_mode=True)
@@ -52,6 +58,21 @@ def test_all_four_of_deep_eps_interfaces(rank):
         assert (caught.value.record.missing[0].rank, caught.value.record.missing[0].node) == (3, "b")
     synchronize()
     dist.barrier()
+
+
+@ranks(4)
+def test_rows_cross_once_a_node_unless_that_is_turned_off(rank):
+    os.environ["FERRY_NODE"] = "ab"[rank // 2]
+    batch = Batch([200] * 4, experts=4, picks=4, hidden=1024, ids=[0, 1, 2, 3])
+    for once_a_node, copies in ((True, 1), (False, 2)):
+        with ferry.Group(once_a_node=once_a_node) as group:
+            got = group.dispatch(batch.x, batch.ids, num_experts=4)
+            same(group.combine(got.rows, got.route), batch.once_a_rank())
+            synchronize()
+            crossed = sum(
+                peer.sent for other, peer in enumerate(group._engine.core.traffic()) if other // 2 != rank // 2
+            )
+            assert crossed == 2 * copies * batch.x.nbytes
 
 
 ENDS_AT_ONCE = """

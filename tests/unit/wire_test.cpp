@@ -152,6 +152,29 @@ TEST(Wire, ANoteCannotPutARowOutsideTheOutput) {
       [](Group&, const auto& send) { EXPECT_EQ(static_cast<const i32*>(send().experts.data)[1], 0); });
 }
 
+// Rank 2 names a message that lies far past the end of its chute.
+TEST(Wire, AnItineraryCannotLeadOutsideTheChutes) {
+  EXPECT_TRUE(harness::launch(3, harness::Ranks::processes, [&](const Membership& membership) {
+    const auto machine = harness::Machine::open(Device::cpu, 0);
+    Group group(membership, {.timeout = std::chrono::seconds(20),
+                             .node = harness::node_of(membership.rank, 2),
+                             .log = [](std::string_view) {}});
+    harness::Trial trial({.experts = 3, .picks = 2, .ids = {{}, {}, {0, 1}}}, group, *machine);
+    const Route route = trial.round_trip({}).route;
+    auto* const plan = static_cast<i32*>(route.table.data) + core::TableLayout(3, 3, 1, 2).plan;
+    if (membership.rank == 2) reinterpret_cast<core::Pick*>(plan)->token_in_rank = INT32_MAX;
+    harness::barrier(membership);
+    group.set_timeout(std::chrono::seconds(1));
+    const auto send = [&] {
+      group.redispatch(trial.tokens(), route);
+      group.barrier();
+    };
+    EXPECT_THROW(send(), Timeout);
+    harness::barrier(membership);
+    return !testing::Test::HasFailure();
+  }));
+}
+
 TEST(Cards, AreChosenByProviderAndInterface) {
   const std::vector<Card> all{{"verbs", "mlx5_0", {}, {}},
                               {"verbs", "mlx5_1", {}, {}},

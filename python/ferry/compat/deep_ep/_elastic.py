@@ -29,15 +29,27 @@ def _domain_of(engine: Engine) -> tuple[int, int]:
     return max(engine.nodes) + 1, engine.nodes.count(engine.nodes[engine.rank])
 
 
+def _logical_domain_of(engine: Engine, hybrid: bool) -> tuple[int, int]:
+    """Clients take it for a grid, so nodes that are unequal or interleaved read as one."""
+    nodes, size = _domain_of(engine)
+    is_grid = nodes * size == engine.ranks and all(node == rank // size for rank, node in enumerate(engine.nodes))
+    return (nodes, size) if hybrid and is_grid else (1, engine.ranks)
+
+
+def _probe(group: dist.ProcessGroup) -> contextlib.closing[Engine]:
+    return contextlib.closing(Engine(group, "cpu", staging_bytes=0, pool_bytes=0))
+
+
 def get_physical_domain_size(group: dist.ProcessGroup) -> tuple[int, int]:
     """Collective. The nodes of a group, and the ranks on this one."""
-    with contextlib.closing(Engine(group, "cpu", staging_bytes=0, pool_bytes=0)) as engine:
+    with _probe(group) as engine:
         return _domain_of(engine)
 
 
 def get_logical_domain_size(group: dist.ProcessGroup, allow_hybrid_mode: bool = True) -> tuple[int, int]:
-    """Rows go from rank to rank, as in DeepEP without its hybrid mode."""
-    return 1, group.size()
+    """Collective. The same, or 1 and all ranks if rows go from rank to rank."""
+    with _probe(group) as engine:
+        return _logical_domain_of(engine, allow_hybrid_mode)
 
 
 @functools.lru_cache(maxsize=256, typed=True)
@@ -77,10 +89,11 @@ class _Buffer:
             kept=explicitly_destroy,
             prefaces=_prefaces.ELASTIC,
             timeout=min(chosen, default=None),
+            once_a_node=self.allow_hybrid_mode,
         )
-        self.rank_idx = self.scaleup_rank_idx = self._transport.rank
-        self.num_ranks = self.num_scaleup_ranks = self._transport.ranks
-        self.num_scaleout_ranks, self.scaleout_rank_idx = 1, 0
+        self.rank_idx, self.num_ranks = self._transport.rank, self._transport.ranks
+        self.num_scaleout_ranks, self.num_scaleup_ranks = _logical_domain_of(self._transport, self.allow_hybrid_mode)
+        self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(self.rank_idx, self.num_scaleup_ranks)
         self.num_rdma_ranks, self.num_nvlink_ranks = _domain_of(self._transport)
 
     def destroy(self) -> None:
@@ -187,6 +200,7 @@ class _Buffer:
                 got = transport.core.dispatch(sent, routing, launch, outputs)
                 assert topk_idx is not None
                 handle = EPHandle(got.route, got.host_counts, shape[2] or 1, num_sms, topk_idx, copy, bool(expand))
+                handle._nodes = self.num_scaleout_ranks
             else:
                 got = transport.core.redispatch(sent, route, launch, outputs)
             call.made = (got,)

@@ -14,6 +14,7 @@ class EPHandle:
 
     token_metadata_at_forward = None
     channel_linked_list = None
+    _nodes = 1  # of the logical domain
 
     def __init__(
         self,
@@ -51,7 +52,12 @@ class EPHandle:
 
     @functools.cached_property
     def psum_num_recv_tokens_per_scaleup_rank(self) -> torch.Tensor:
-        return self._route.table[: self._route.ranks]
+        """Across nodes, an entry takes in the ranks that have the same place on each."""
+        ends = self._route.table[: self._route.ranks]
+        if self._nodes == 1:
+            return ends
+        counts = ends.diff(prepend=ends.new_zeros(1))
+        return counts.view(self._nodes, -1).sum(0).cumsum(0, dtype=torch.int32)
 
     @functools.cached_property
     def psum_num_recv_tokens_per_expert(self) -> torch.Tensor:

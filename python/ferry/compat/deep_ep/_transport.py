@@ -158,6 +158,7 @@ class Transport(Engine):
         prefaces: dict[str, str],
         timeout: float | None = None,
         masks: bool = False,
+        once_a_node: bool = True,
     ) -> None:
         """`kept`: it lasts until `close` even if it is dropped, for the graphs that were captured on it."""
         super().__init__(
@@ -165,6 +166,7 @@ class Transport(Engine):
             lanes=lanes,
             staging_bytes=staging_bytes,
             timeout=timeout,
+            once_a_node=once_a_node,
             names=_NAMES,
             prefaces=prefaces,
             on_loss="mask" if masks else "fail",
