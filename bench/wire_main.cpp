@@ -20,7 +20,10 @@ class Side {
   Side(const net::Card& card, i32 rank)
       : peer_(1 - rank), endpoint_(card, net::Endpoint::Waiting::polls, 2, 1, inbound_, outbound_) {}
 
-  void connect(const Side& other) { endpoint_.connect(peer_, other.endpoint_.address()); }
+  void connect(const Side& other) {
+    endpoint_.connect(peer_, other.endpoint_.address());
+    there_ = other.endpoint_.address().porch;
+  }
 
   // Both sides write, each at most `window` ahead of what it has got.
   void trade(u32 writes, u32 bytes, u32 window) {
@@ -28,7 +31,7 @@ class Side {
     for (landed_ = 0; sent < writes || landed_ < writes;) {
       const u64 place = u64{sent % kPlaces} * kWriteBytes;
       const bool posted = sent < writes && sent < landed_ + window &&
-                          endpoint_.write({peer_, outbound_.data() + place, place, bytes, 0});
+                          endpoint_.write({peer_, outbound_.data() + place, there_, place, bytes, 0});
       sent += posted ? 1 : 0;
       if (!poll() && !posted) std::this_thread::yield();
     }
@@ -40,6 +43,7 @@ class Side {
 
  private:
   i32 peer_;
+  net::Entrance there_;
   u32 landed_ = 0;
   std::vector<byte> inbound_ = std::vector<byte>(std::size_t{kPlaces} * kWriteBytes);
   std::vector<byte> outbound_ = std::vector(std::size_t{kPlaces} * kWriteBytes, byte{1});

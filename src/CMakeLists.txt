@@ -5,6 +5,7 @@ add_library(ferry_objects OBJECT
   net/channel.cpp
   net/endpoint.cpp
   net/library.cpp
+  net/line.cpp
   net/proxy.cpp
   os/socket.cpp
   runtime/arguments.cpp

@@ -32,9 +32,6 @@ struct Fault {
     scenario.max_tokens = split || draw(2) == 0 ? tokens : 0;
   }
 
-  // A replacement needs all ranks on one node.
-  [[nodiscard]] bool returns() const { return harm != Harm::kill || node_size() == 0; }
-
   Harm harm;
   bool masks;
   int ranks;
@@ -160,7 +157,7 @@ void survive(Rank& r, Group& group, Trial& trial, const Fault& fault, Board& boa
   expect_device_to_work(r);
   ++board.survivors_done;
   wait_until([&] { return board.survivors_done == fault.ranks - 1; });
-  if (fault.returns()) wait_until([&] { return group.members()[fault.victim].rejoining; });
+  wait_until([&] { return group.members()[fault.victim].rejoining; });
 }
 
 void suffer_masked(Rank& r, Group& group, Trial& trial, const Fault& fault, Board& board) {
@@ -171,7 +168,6 @@ void suffer_masked(Rank& r, Group& group, Trial& trial, const Fault& fault, Boar
     ASSERT_EQ(r.rank, fault.victim) << timeout.what();
     EXPECT_THAT(timeout.what(), HasSubstr(fmt::format("rank {} has been masked by", r.rank)));
   }
-  if (!fault.returns()) return;
   group.set_timeout(60s);
   group.rejoin(std::array{fault.victim});
   round_trips(r, group, trial, fault);
@@ -181,7 +177,7 @@ void suffer_masked(Rank& r, Group& group, Trial& trial, const Fault& fault, Boar
 void suffer(Rank& r, const Fault& fault, Board& board, const Cast& cast) {
   const bool spare = r.rank == fault.ranks;
   if (spare) {
-    if (!fault.masks || fault.harm != Harm::kill || !fault.returns()) return;
+    if (!fault.masks || fault.harm != Harm::kill) return;
     wait_until([&] { return board.survivors_done > 0; });
     cast.replace(r, fault.victim);
   }

@@ -20,17 +20,20 @@ Rank::Rank(const Membership& place, Device device)
       machine(harness::Machine::open(device, place.rank)),
       options(machine->options()) {
   options.timeout = std::chrono::seconds(30);
-  if (node_size() > 0) options.node = harness::node_of(rank, node_size());
-  if (in_namespaces()) {
-    const int space = ::open(("/run/netns/" + options.node).c_str(), O_RDONLY | O_CLOEXEC);
-    if (::setns(space, CLONE_NEWNET) != 0) throw std::runtime_error("cannot enter " + options.node);
-    ::close(space);
-  }
+  if (node_size() > 0) move_to(rank / node_size());
   options.force_reordering = setting("FERRY_TEST_REORDER", 0) != 0;
   options.log = [this](std::string_view line) {
     const std::lock_guard lock(log_mutex_);
     log_.append(line).push_back('\n');
   };
+}
+
+void Rank::move_to(int node) {
+  options.node = harness::node_of(node, 1);
+  if (!in_namespaces()) return;
+  const int space = ::open(("/run/netns/" + options.node).c_str(), O_RDONLY | O_CLOEXEC);
+  if (::setns(space, CLONE_NEWNET) != 0) throw std::runtime_error("cannot enter " + options.node);
+  ::close(space);
 }
 
 // To compute-sanitizer each extent of the pool is an allocation, and a bulk copy across two is out of bounds.

@@ -49,6 +49,8 @@ class Rank {
  public:
   Rank(const Membership& place, Device device);
 
+  // Also into that node's network namespace, if there are any.
+  void move_to(int node);
   [[nodiscard]] Group group() const;
   [[nodiscard]] Launch launch(Delivery delivery = Delivery::automatic) const {
     return {.stream = machine->stream(), .delivery = delivery};

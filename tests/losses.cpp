@@ -32,6 +32,7 @@ bool Cast::run(Device device, int killed, const std::function<void(Rank&)>& body
 
 void Cast::replace(Rank& spare, int rank) const {
   spare.rank = rank;
+  if (node_size() > 0) spare.move_to(rank / node_size());
   spare.membership = replacement(directory_store(store_), rank);
 }
 

@@ -163,7 +163,9 @@ void be_survivor(Rank& r, Group& group, Trial& trial, Script& script) {
     expect_flags(r, group, trial, received.route, {2});
     expect_device_to_work(r);
     group.check();
-    EXPECT_THAT(r.log(), HasSubstr(killed ? "rank 2 is dead" : "rank 2 is stopped"));
+    EXPECT_THAT(r.log(), HasSubstr(killed           ? "rank 2 is dead"
+                                   : r.is_remote(2) ? "rank 2 is unreachable"
+                                                    : "rank 2 is stopped"));
 
     if (!killed && r.rank == 0) ::kill(script.victim, SIGCONT);
     if (killed) script.reach(4);
@@ -180,7 +182,6 @@ void be_survivor(Rank& r, Group& group, Trial& trial, Script& script) {
 // F5
 TEST_P(Suite, ARankIsStoppedAndRejoinsAndIsKilledAndReplaced) {
   if (GetParam().ranks == harness::Ranks::threads) GTEST_SKIP() << "a thread cannot be killed";
-  if (node_size() > 0) GTEST_SKIP() << "a replacement needs all ranks on one node";
   const auto script = shared_with_ranks<Script>();
   Scenario scenario = scattered({90, 4, 60}, 9, 3);
   scenario.hidden = 1024;

@@ -75,17 +75,14 @@ void Channel::add(const Item& item) {
 
 bool Channel::send(Wire& wire) {
   bool posted = false;
+  if (!is_open()) return posted;
   for (;; posted = true) {
     if (writes_.empty() && !items_.empty() && has_room()) pack(wire.max_write_bytes());
     if (writes_.empty() || !wire.write(writes_.front())) break;
     writes_.pop_front();
   }
   if (!word_due_) return posted;
-  const u64 place = berth_.spare_word();
-  if (!wire.write({peer_, berth_.out + place, berth_.offset_there + place, sizeof(u64),
-                   Immediate{me_, *word_due_, applied_}.word()})) {
-    return posted;
-  }
+  if (!wire.write(write_of({berth_.spare_word(), sizeof(u64)}, *word_due_, applied_))) return posted;
   word_due_.reset();
   reported_ = applied_;
   return true;
@@ -127,10 +124,17 @@ void Channel::pack(u64 max_write_bytes) {
   ++sent_;
 }
 
-void Channel::queue(Range range, Immediate::Kind kind) {
-  writes_.push_back({peer_, berth_.out + range.offset, berth_.offset_there + range.offset,
-                     static_cast<u32>(range.bytes), Immediate{me_, kind, sent_}.word(), true});
+Write Channel::write_of(Range range, Immediate::Kind kind, u32 number) const {
+  return {.rank = peer_,
+          .from = berth_.out + range.offset,
+          .to = there_.value_or(Entrance{}),
+          .offset = range.offset,
+          .bytes = static_cast<u32>(range.bytes),
+          .immediate = Immediate{me_, kind, number}.word(),
+          .vital = kind < Immediate::receipt};
 }
+
+void Channel::queue(Range range, Immediate::Kind kind) { writes_.push_back(write_of(range, kind, sent_)); }
 
 // Receipts overtake each other too.
 void Channel::confirm(u32 applied) {

@@ -18,12 +18,12 @@ namespace ferry::net {
 
 // The word that a write carries. 32 bits is all that some cards have.
 struct Immediate {
-  enum Kind : u8 { data, manifest, receipt, ping, farewell };
+  enum Kind : u8 { data, manifest, receipt, ping, farewell, greeting };
   static constexpr u32 kNumbers = 1U << 17U;
 
   i32 source;
   Kind kind;
-  u32 number;  // Of the batch. For the last three kinds, the batches that the source has applied.
+  u32 number;  // Of the batch. From `receipt` to `farewell`, the batches that the source has applied.
 
   [[nodiscard]] u32 word() const {
     return static_cast<u32>(source) << 20U | u32{kind} << 17U | number % kNumbers;
@@ -41,12 +41,12 @@ struct Berth {
   byte* in;
   byte* out;
   u64 box_bytes;
-  u64 offset_there;  // of this rank's berth in the peer's inbound memory
 
   static constexpr u64 bytes(u64 box_bytes) { return box_bytes + kBatches * kManifestBytes + 4096; }
   [[nodiscard]] u64 manifest(u32 batch) const { return box_bytes + batch % kBatches * kManifestBytes; }
   // What a write moves that is sent only for its immediate.
   [[nodiscard]] u64 spare_word() const { return box_bytes + kBatches * kManifestBytes; }
+  [[nodiscard]] byte* greeting() const { return out + spare_word() + 64; }
 };
 
 class Channel {
@@ -71,6 +71,10 @@ class Channel {
   Channel(i32 me, i32 peer, const Berth& berth, Hooks hooks)
       : me_(me), peer_(peer), berth_(berth), hooks_(std::move(hooks)) {}
 
+  // Nothing is sent before this.
+  void open(Entrance there) { there_ = there; }
+  [[nodiscard]] bool is_open() const { return there_.has_value(); }
+
   void add(const Item& item);
   // Posts what it can. Returns whether it has posted anything.
   bool send(Wire& wire);
@@ -81,7 +85,7 @@ class Channel {
   bool take(Immediate immediate);
 
   [[nodiscard]] bool has_work() const {
-    return word_due_ || !writes_.empty() || (!items_.empty() && has_room());
+    return is_open() && (word_due_ || !writes_.empty() || (!items_.empty() && has_room()));
   }
   // The peer has applied all that was added.
   [[nodiscard]] bool is_flushed() const { return items_.empty() && confirmed_ == sent_; }
@@ -100,6 +104,7 @@ class Channel {
 
   [[nodiscard]] bool has_room() const { return sent_ - confirmed_ < Berth::kBatches; }
   void pack(u64 max_write_bytes);
+  [[nodiscard]] Write write_of(Range range, Immediate::Kind kind, u32 number) const;
   void queue(Range range, Immediate::Kind kind);
   void confirm(u32 applied);
   [[nodiscard]] bool apply_next();
@@ -109,6 +114,7 @@ class Channel {
   i32 peer_;
   Berth berth_;
   Hooks hooks_;
+  std::optional<Entrance> there_;
 
   std::deque<Item> items_;
   std::size_t settled_ = 0;                                     // of those, up to the last strict one

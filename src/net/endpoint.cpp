@@ -24,23 +24,19 @@ void Endpoint::open(Owned<Object>& object, std::string_view action, Open functio
   object.reset(opened);
 }
 
-Endpoint::Endpoint(Card card, Waiting waiting, i32 ranks, std::size_t remotes, std::span<byte> inbound,
+Endpoint::Endpoint(Card card, Waiting waiting, i32 ranks, std::size_t remotes, std::span<byte> porch,
                    std::span<byte> outbound)
-    : card_(std::move(card)), peers_(ranks) {
+    : card_(std::move(card)), peers_(ranks), berths_(ranks) {
   fi_info& info = *card_.info;
-  most_in_flight_ = static_cast<i32>(std::clamp<std::size_t>(info.tx_attr->size / remotes, 2, 64));
-  const std::size_t writes = most_in_flight_ * remotes;
-  // Such a provider uses up a receive for each write that lands.
-  receives_ = ((info.mode | info.rx_attr->mode) & FI_RX_CQ_DATA) != 0;
-  contexts_.resize(writes + (receives_ ? std::min(kMostInFlight, info.rx_attr->size) : 0),
-                   {{}, Context::kReceive, false});
-  for (Context& context : contexts_)
-    (free_writes_.size() < writes ? free_writes_ : free_receives_).push_back(&context);
+  most_in_flight_ = std::clamp<std::size_t>(info.tx_attr->size / remotes, 2, 64);
+  if (((info.mode | info.rx_attr->mode) & FI_RX_CQ_DATA) != 0)
+    receives_.resize(std::min(kMostInFlight, info.rx_attr->size));
+  for (Context& context : receives_) free_receives_.push_back(&context);
 
   open(fabric_, "open the network",
        [&](auto** out) { return library_.fabric(info.fabric_attr, out, nullptr); });
   open(domain_, "open the card", [&](auto** out) { return fi_domain(fabric_.get(), &info, out, nullptr); });
-  open_queue(waiting);
+  open_queue(waiting, most_in_flight_ * remotes + receives_.size());
   fi_av_attr table{};
   table.count = ranks;
   open(addresses_, "make an address table",
@@ -50,22 +46,21 @@ Endpoint::Endpoint(Card card, Waiting waiting, i32 ranks, std::size_t remotes, s
   library_.check(fi_ep_bind(endpoint_.get(), &addresses_->fid, 0), "bind an address table");
   library_.check(fi_ep_bind(endpoint_.get(), &queue_->fid, FI_TRANSMIT | FI_RECV), "bind a completion queue");
   library_.check(fi_enable(endpoint_.get()), "listen on " + card_.interface);
-  register_memory(inbound_, inbound, FI_REMOTE_WRITE);
+  address_.porch = register_memory(porch_, porch, FI_REMOTE_WRITE);
   register_memory(outbound_, outbound, FI_WRITE);
-  if (receives_) register_memory(received_, std::as_writable_bytes(std::span(&received_word_, 1)), FI_RECV);
+  if (!receives_.empty())
+    register_memory(received_, std::as_writable_bytes(std::span(&received_word_, 1)), FI_RECV);
   library_.check(post_receives(), "post receives");
 
   std::size_t size = address_.name.size();
   library_.check(fi_getname(&endpoint_->fid, address_.name.data(), &size), "learn the endpoint's address");
-  if ((info.domain_attr->mr_mode & FI_MR_VIRT_ADDR) != 0)
-    address_.base = reinterpret_cast<std::uintptr_t>(inbound.data());
-  address_.key = fi_mr_key(inbound_.get());
+  address_.life = os::random_word() | 1U;
 }
 
 // Not every provider has a descriptor to sleep on.
-void Endpoint::open_queue(Waiting waiting) {
+void Endpoint::open_queue(Waiting waiting, std::size_t operations) {
   fi_cq_attr attributes{};
-  attributes.size = 2 * contexts_.size() + 4 * kMostInFlight;
+  attributes.size = 2 * operations + 4 * kMostInFlight;
   attributes.format = FI_CQ_FORMAT_DATA;
   open(queue_, "make a completion queue", [&](auto** out) {
     attributes.wait_obj = FI_WAIT_FD;
@@ -78,15 +73,23 @@ void Endpoint::open_queue(Waiting waiting) {
 }
 
 // Where the key is ours to choose it is random, so that only the job can write.
-void Endpoint::register_memory(Owned<fid_mr>& region, std::span<byte> memory, u64 access) {
+Entrance Endpoint::register_memory(Owned<fid_mr>& region, std::span<byte> memory, u64 access) {
   const fi_domain_attr& domain = *card_.info->domain_attr;
   const u64 key = os::random_word() >> (64 - 8 * std::clamp<std::size_t>(domain.mr_key_size, 1, 8));
   open(region, "register memory (see `ulimit -l`)", [&](auto** out) {
     return fi_mr_reg(domain_.get(), memory.data(), memory.size(), access, 0, key, 0, out, nullptr);
   });
-  if ((domain.mr_mode & FI_MR_ENDPOINT) == 0) return;
-  library_.check(fi_mr_bind(region.get(), &endpoint_->fid, 0), "bind registered memory");
-  library_.check(fi_mr_enable(region.get()), "enable registered memory");
+  if ((domain.mr_mode & FI_MR_ENDPOINT) != 0) {
+    library_.check(fi_mr_bind(region.get(), &endpoint_->fid, 0), "bind registered memory");
+    library_.check(fi_mr_enable(region.get()), "enable registered memory");
+  }
+  const bool by_address = (domain.mr_mode & FI_MR_VIRT_ADDR) != 0;
+  return {by_address ? reinterpret_cast<std::uintptr_t>(memory.data()) : 0, fi_mr_key(region.get())};
+}
+
+// The old registration is closed after the new one is made, so that a card cannot give it the same key.
+Entrance Endpoint::expose(i32 rank, std::span<byte> memory) {
+  return register_memory(berths_[rank], memory, FI_REMOTE_WRITE);
 }
 
 ssize_t Endpoint::post_receives() {
@@ -99,29 +102,30 @@ ssize_t Endpoint::post_receives() {
 }
 
 void Endpoint::connect(i32 rank, const Address& address) {
-  Peer& peer = peers_[rank];
-  if (fi_av_insert(addresses_.get(), address.name.data(), 1, &peer.handle, 0, nullptr) != 1)
+  fi_addr_t handle = FI_ADDR_UNSPEC;
+  if (fi_av_insert(addresses_.get(), address.name.data(), 1, &handle, 0, nullptr) != 1)
     throw SystemError("cannot use the network address of rank " + std::to_string(rank), rank);
-  peer.base = address.base;
-  peer.key = address.key;
+  Peer& peer = all_peers_.emplace_back();
+  peer.handle = handle;
+  peer.writes.resize(most_in_flight_, {{}, &peer, false});
+  for (Context& context : peer.writes) peer.free_writes.push_back(&context);
+  peers_[rank] = &peer;
 }
 
 bool Endpoint::write(const Write& write) {
-  Peer& peer = peers_[write.rank];
-  if (peer.in_flight == most_in_flight_) return false;
-  Context* const context = free_writes_.back();
-  context->rank = write.rank;
+  Peer& peer = *peers_[write.rank];
+  if (peer.free_writes.empty()) return false;
+  Context* const context = peer.free_writes.back();
   context->vital = write.vital;
   const ssize_t result =
       fi_writedata(endpoint_.get(), write.from, write.bytes, fi_mr_desc(outbound_.get()), write.immediate,
-                   peer.handle, peer.base + write.offset, peer.key, context);
+                   peer.handle, write.to.base + write.offset, write.to.key, context);
   if (result == 0) {
-    free_writes_.pop_back();
-    ++peer.in_flight;
+    peer.free_writes.pop_back();
     peer.refused_since.reset();
   } else if (result != -FI_EAGAIN) {
     peer.error = static_cast<int>(-result);
-  } else if (peer.in_flight == 0 && !peer.refused_since) {
+  } else if (peer.free_writes.size() == most_in_flight_ && !peer.refused_since) {
     peer.refused_since = Clock::now();
   }
   return result == 0;
@@ -129,12 +133,11 @@ bool Endpoint::write(const Write& write) {
 
 void Endpoint::complete(Context* context, int error) {
   if (context == nullptr) return;
-  if (context->rank == Context::kReceive) return free_receives_.push_back(context);
-  Peer& peer = peers_[context->rank];
-  --peer.in_flight;
+  if (context->peer == nullptr) return free_receives_.push_back(context);
+  Peer& peer = *context->peer;
   if (!peer.broken) peer.error = error;
   peer.broken |= error != 0 && context->vital;
-  free_writes_.push_back(context);
+  peer.free_writes.push_back(context);
 }
 
 bool Endpoint::poll(const std::function<void(u32)>& landed) {
@@ -147,7 +150,7 @@ bool Endpoint::poll(const std::function<void(u32)>& landed) {
     const bool remote = (entry.flags & FI_REMOTE_WRITE) != 0;
     if (remote && (entry.flags & FI_REMOTE_CQ_DATA) != 0) landed(static_cast<u32>(entry.data));
     // The context of a write that has landed means nothing unless it has used up a receive.
-    if (!remote || receives_) complete(static_cast<Context*>(entry.op_context), 0);
+    if (!remote || !receives_.empty()) complete(static_cast<Context*>(entry.op_context), 0);
   }
   receive_error_ = static_cast<int>(-post_receives());
   return count > 0 || count == -FI_EAVAIL;
@@ -169,7 +172,7 @@ void Endpoint::idle(int bell, std::chrono::microseconds time) {
 // A tcp provider that cannot connect again says only "not now". With nothing in flight, that is no backlog.
 // With verbs it may be: a stopped peer gives no credits.
 std::optional<Fault> Endpoint::fault(i32 rank) const {
-  const Peer& peer = peers_[rank];
+  const Peer& peer = *peers_[rank];
   if (peer.error != 0) return Fault{library_.strerror(peer.error), peer.broken};
   if (receive_error_ != 0)
     return Fault{std::string("this rank cannot receive: ") + library_.strerror(receive_error_), false};

@@ -4,9 +4,8 @@
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
 
-#include <span>
+#include <deque>
 
-#include "net/address.hpp"
 #include "net/library.hpp"
 #include "net/wire.hpp"
 
@@ -17,11 +16,12 @@ class Endpoint final : public Wire {
   // One that is only polled saves two system calls a completion, and can only nap.
   enum class Waiting : bool { polls, sleeps };
 
-  Endpoint(Card card, Waiting waiting, i32 ranks, std::size_t remotes, std::span<byte> inbound,
+  Endpoint(Card card, Waiting waiting, i32 ranks, std::size_t remotes, std::span<byte> porch,
            std::span<byte> outbound);
 
-  [[nodiscard]] const Address& address() const { return address_; }
-  void connect(i32 rank, const Address& address);
+  [[nodiscard]] const Address& address() const override { return address_; }
+  void connect(i32 rank, const Address& address) override;
+  Entrance expose(i32 rank, std::span<byte> memory) override;
 
   [[nodiscard]] u64 max_write_bytes() const override { return card_.info->ep_attr->max_msg_size; }
   bool write(const Write& write) override;
@@ -36,20 +36,19 @@ class Endpoint final : public Wire {
   template <class Object>
   using Owned = std::unique_ptr<Object, Closer>;
 
+  struct Peer;
+
   // The provider owns `scratch` until the operation completes.
   struct Context {
-    static constexpr i32 kReceive = -1;
-
     fi_context2 scratch;
-    i32 rank;
+    Peer* peer;  // null for a receive
     bool vital;
   };
 
   struct Peer {
     fi_addr_t handle = FI_ADDR_UNSPEC;
-    u64 base = 0;
-    u64 key = 0;
-    i32 in_flight = 0;
+    std::vector<Context> writes;
+    std::vector<Context*> free_writes;
     std::optional<Clock::time_point> refused_since;
     int error = 0;
     bool broken = false;  // a vital write has failed
@@ -57,22 +56,22 @@ class Endpoint final : public Wire {
 
   template <class Object, class Open>
   void open(Owned<Object>& object, std::string_view action, Open function);
-  void open_queue(Waiting waiting);
-  void register_memory(Owned<fid_mr>& region, std::span<byte> memory, u64 access);
+  void open_queue(Waiting waiting, std::size_t operations);
+  Entrance register_memory(Owned<fid_mr>& region, std::span<byte> memory, u64 access);
   ssize_t post_receives();
   void complete(Context* context, int error);
 
   const Library& library_ = Library::get();
   Card card_;
-  std::vector<Context> contexts_;
-  std::vector<Context*> free_writes_;
+  std::vector<Context> receives_;  // for a provider that uses one up for each write that lands
   std::vector<Context*> free_receives_;
-  std::vector<Peer> peers_;
+  // Also those that have been replaced, whose writes may complete at any time.
+  std::deque<Peer> all_peers_;
+  std::vector<Peer*> peers_;
   Address address_;
   // For each peer, so that one that takes nothing cannot hold up the others.
-  i32 most_in_flight_ = 0;
+  std::size_t most_in_flight_ = 0;
   u64 received_word_ = 0;
-  bool receives_ = false;
   int receive_error_ = 0;  // of the last try to post one
   int queue_descriptor_ = -1;
 
@@ -81,7 +80,8 @@ class Endpoint final : public Wire {
   Owned<fid_domain> domain_;
   Owned<fid_cq> queue_;
   Owned<fid_av> addresses_;
-  Owned<fid_mr> inbound_;
+  Owned<fid_mr> porch_;
+  std::vector<Owned<fid_mr>> berths_;
   Owned<fid_mr> outbound_;
   Owned<fid_mr> received_;
   Owned<fid_ep> endpoint_;

@@ -1,13 +1,10 @@
 #include "net/proxy.hpp"
 
-#include <fmt/format.h>
 #include <sys/eventfd.h>
 #include <sys/prctl.h>
 
 #include <algorithm>
 #include <utility>
-
-#include "ferry/error.hpp"
 
 namespace ferry::net {
 namespace {
@@ -15,26 +12,27 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kHeartbeat = 100ms;
-// A peer that is silent for this long is unreachable, or dead if the provider has lost it too.
-constexpr auto kSilence = 500ms;
-// Closing gives up on it after this long.
+// Closing gives up on a silent peer after this long.
 constexpr auto kLongSilence = 3s;
 
 }  // namespace
 
 Proxy::Proxy(i32 rank, std::unique_ptr<Wire> wire, const std::vector<Remote>& remotes,
-             const Channel::Hooks& hooks, core::ParcelQueue& queue, std::function<void()> wake)
+             std::span<const Greeting> porch, const Channel::Hooks& hooks, core::ParcelQueue& queue,
+             std::function<void()> wake)
     : wire_(std::move(wire)),
       queue_(queue),
       wake_(std::move(wake)),
+      porch_(porch),
       outbound_(remotes.front().berth.out),
       berth_bytes_(Berth::bytes(remotes.front().berth.box_bytes)),
-      by_rank_(remotes.back().rank + 1),
-      bell_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event") {
+      by_rank_(porch.size()),
+      is_busy_(porch.size()),
+      bell_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event"),
+      vitals_(porch.size()) {
   lines_.reserve(remotes.size());
   for (const Remote& remote : remotes)
-    by_rank_[remote.rank] =
-        &lines_.emplace_back(Line{remote.rank, Channel(rank, remote.rank, remote.berth, hooks)});
+    by_rank_[remote.rank] = &lines_.emplace_back(rank, remote.rank, *wire_, remote.berth, hooks);
   queue_.proxy = this;
   queue_.rouse = [](void* proxy) {
     static_cast<Proxy*>(proxy)->nudged_ = true;
@@ -42,10 +40,15 @@ Proxy::Proxy(i32 rank, std::unique_ptr<Wire> wire, const std::vector<Remote>& re
   };
   // One write a row is four times slower than a write of a MiB.
   queue_.batch = std::min<u64>(64 * remotes.size(), core::ParcelQueue::kParcels / 4);
+}
+
+void Proxy::start(std::span<const Address> addresses) {
+  for (Line& line : lines_) line.meet(addresses[line.rank()]);
   thread_ = std::thread(&Proxy::serve, this);
 }
 
 Proxy::~Proxy() {
+  if (!thread_.joinable()) return;
   flush(kLongSilence);
   {
     const std::lock_guard lock(mutex_);
@@ -59,10 +62,10 @@ Proxy::~Proxy() {
 i32 Proxy::await_contact(Clock::time_point deadline) {
   std::unique_lock lock(mutex_);
   const auto unheard = [&] {
-    return std::ranges::find_if(lines_, [](const Line& line) { return !line.heard; });
+    return std::ranges::find_if(lines_, [&](const Line& line) { return !vitals_[line.rank()].heard; });
   };
   return changed_.wait_until(lock, deadline, [&] { return unheard() == lines_.end(); }) ? -1
-                                                                                        : unheard()->rank;
+                                                                                        : unheard()->rank();
 }
 
 void Proxy::post(u64& flag, u64 value) {
@@ -85,22 +88,27 @@ i32 Proxy::flush(Clock::duration patience) {
   return unflushed_;
 }
 
-Proxy::Health Proxy::health(i32 rank) const {
+Vitals Proxy::vitals(i32 rank) const {
   const std::lock_guard lock(mutex_);
-  const Line& line = *by_rank_[rank];
-  if (!line.end.empty()) return {Liveness::dead, line.end};
-  if (!line.heard) return {Liveness::unreachable, "never heard from"};
-  const std::chrono::duration<double> silence = Clock::now() - *line.heard;
-  if (silence < kSilence) return {Liveness::alive, {}};
-  return {Liveness::unreachable, fmt::format("no heartbeat for {:.1f} s", silence.count())};
+  return vitals_[rank];
+}
+
+bool Proxy::admit(i32 rank) {
+  std::unique_lock lock(mutex_);
+  if (!vitals_[rank].has_replacement()) return false;
+  to_admit_ = rank;
+  has_orders_ = true;
+  rouse();
+  changed_.wait(lock, [&] { return to_admit_ < 0; });
+  return admitted_;
 }
 
 void Proxy::await_news_of(i32 rank) const {
   std::unique_lock lock(mutex_);
-  const Line& line = *by_rank_[rank];
+  const Vitals& vitals = vitals_[rank];
   const Clock::time_point asked = Clock::now();
-  changed_.wait_until(lock, line.heard.value_or(asked) + 2 * kSilence,
-                      [&] { return line.heard > asked || !line.end.empty(); });
+  changed_.wait_until(lock, vitals.heard.value_or(asked) + 2 * Vitals::kSilence,
+                      [&] { return vitals.heard > asked || !vitals.end.empty(); });
 }
 
 // The sleeper sets `asleep_` and then looks for work; whoever has left some then looks at `asleep_`.
@@ -160,49 +168,39 @@ bool Proxy::take_parcels() {
 void Proxy::route(const core::Parcel& parcel) {
   const u64 flag = reinterpret_cast<const byte*>(parcel.flag) - outbound_;
   Line& line = lines_[flag / berth_bytes_];
-  if (!line.end.empty()) return;
+  if (line.is_over()) return;
   const u64 data = parcel.words == 0 ? 0 : (parcel.data - outbound_) % berth_bytes_;
-  line.channel.add({data, parcel.words * 4U, flag % berth_bytes_, parcel.value, parcel.order});
+  line.channel().add({data, parcel.words * 4U, flag % berth_bytes_, parcel.value, parcel.order});
   attend(line);
 }
 
 void Proxy::land(u32 word) {
   const Immediate immediate = Immediate::of(word);
   Line* const line = immediate.source < std::ssize(by_rank_) ? by_rank_[immediate.source] : nullptr;
-  if (line == nullptr || !line->end.empty()) return;
-  // Set-up waits for the first.
-  if (!std::exchange(line->last_heard, now_)) next_chores_ = now_;
-  try {
-    flags_set_ |= line->channel.take(immediate);
-    attend(*line);
-  } catch (const SystemError& error) {
-    const std::lock_guard lock(mutex_);
-    line->end = fmt::format("cut off for sending {}", error.what());
+  if (line == nullptr) return;
+  if (immediate.kind == Immediate::greeting) {
+    line->take(Greeting(porch_[immediate.source]), now_);  // a copy, since another may be landing
+  } else {
+    if (!line->vitals().heard) next_chores_ = now_;  // Set-up waits for the first.
+    flags_set_ |= line->take(immediate, now_);
   }
+  attend(*line);
 }
 
 void Proxy::attend(Line& line) {
-  if (line.channel.has_work() && !std::exchange(line.busy, true)) busy_.push_back(&line);
+  if (is_busy_[line.rank()] || !line.has_work()) return;
+  is_busy_[line.rank()] = true;
+  busy_.push_back(&line);
 }
 
 bool Proxy::send() {
   bool posted = false;
   std::erase_if(busy_, [&](Line* line) {
-    if (line->end.empty()) posted |= line->channel.send(*wire_);
-    line->busy = line->end.empty() && line->channel.has_work();
-    return !line->busy;
+    posted |= line->send();
+    is_busy_[line->rank()] = line->has_work();
+    return !is_busy_[line->rank()];
   });
   return posted;
-}
-
-void Proxy::look_after(Line& line) {
-  line.heard = line.last_heard;
-  if (!line.heard || !line.end.empty()) return;
-  const std::optional<Fault> fault = wire_->fault(line.rank);
-  // What it sent last may still be landing, so even a final fault gets a second look.
-  const bool final = fault && fault->final && std::exchange(line.doubted, true);
-  if (final || (fault && now_ - *line.heard > kSilence)) line.end = fault->reason;
-  if (line.channel.peer_has_left()) line.end = "it has closed its group";
 }
 
 void Proxy::keep_house() {
@@ -210,6 +208,7 @@ void Proxy::keep_house() {
   has_orders_ = false;
   take_parcels();
   for (const core::Parcel& parcel : std::exchange(from_host_, {})) route(parcel);
+  if (to_admit_ >= 0) admitted_ = by_rank_[std::exchange(to_admit_, -1)]->admit();
 
   const bool beats = now_ >= next_beat_;
   if (beats) next_beat_ = now_ + kHeartbeat;
@@ -217,16 +216,19 @@ void Proxy::keep_house() {
   bool flushed = true;
   i32 unflushed = -1;
   for (Line& line : lines_) {
-    look_after(line);
-    if (!line.end.empty() || !line.channel.is_flushed()) unflushed = line.rank;
-    if (!line.end.empty()) continue;
+    line.look_after(now_);
+    const std::optional<Clock::time_point> heard = (vitals_[line.rank()] = line.vitals()).heard;
+    Channel& channel = line.channel();
+    if (line.is_over() || !channel.is_flushed()) unflushed = line.rank();
+    if (line.is_over()) continue;
 
-    const bool owed = !line.channel.is_flushed() && line.heard &&
-                      now_ - std::max(*line.heard, flush_asked_) < flush_patience_;
+    const bool owed =
+        !channel.is_flushed() && heard && now_ - std::max(*heard, flush_asked_) < flush_patience_;
     flushed &= !owed;
-    if (beats || line.channel.owes_receipt()) line.channel.say(Immediate::receipt);
-    if (flushes && owed) line.channel.say(Immediate::ping);
-    if (leaving_ && line.heard && !said_farewell_) line.channel.say(Immediate::farewell);
+    if (beats) line.beat();
+    if (channel.owes_receipt()) channel.say(Immediate::receipt);
+    if (flushes && owed) channel.say(Immediate::ping);
+    if (leaving_ && heard && !said_farewell_) channel.say(Immediate::farewell);
     attend(line);
   }
   if (flushes) unflushed_ = unflushed;

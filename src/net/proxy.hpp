@@ -9,8 +9,7 @@
 #include <thread>
 
 #include "core/parcel.hpp"
-#include "ferry/timeout.hpp"
-#include "net/channel.hpp"
+#include "net/line.hpp"
 #include "os/descriptor.hpp"
 
 namespace ferry::net {
@@ -21,19 +20,18 @@ class Proxy {
     i32 rank;
     Berth berth;  // The remotes' berths follow each other in memory.
   };
-  struct Health {
-    Liveness liveness;
-    std::string detail;  // unless it is alive
-  };
 
   // `wake` tells a CPU's calls that flags have been set. It is null for a GPU, which polls and is polled.
-  Proxy(i32 rank, std::unique_ptr<Wire> wire, const std::vector<Remote>& remotes, const Channel::Hooks& hooks,
-        core::ParcelQueue& queue, std::function<void()> wake);
+  Proxy(i32 rank, std::unique_ptr<Wire> wire, const std::vector<Remote>& remotes,
+        std::span<const Greeting> porch, const Channel::Hooks& hooks, core::ParcelQueue& queue,
+        std::function<void()> wake);
   Proxy(const Proxy&) = delete;
   Proxy& operator=(const Proxy&) = delete;
   // Flushes first.
   ~Proxy();
 
+  // With every rank's address.
+  void start(std::span<const Address> addresses);
   // Returns a rank that has not been heard from by the deadline, or -1.
   [[nodiscard]] i32 await_contact(Clock::time_point deadline);
   // For the host. It comes after the parcels of the launches that have ended.
@@ -42,22 +40,13 @@ class Proxy {
   // not, or -1.
   i32 flush(Clock::duration patience);
 
-  [[nodiscard]] Health health(i32 rank) const;
+  [[nodiscard]] Vitals vitals(i32 rank) const;
+  // Gives the rank to the replacement that is waiting, if one is. What was posted for the old one is dropped.
+  bool admit(i32 rank);
   // Until its next heartbeat, or for as long as it takes to find it dead.
   void await_news_of(i32 rank) const;
 
  private:
-  struct Line {
-    i32 rank;
-    Channel channel;
-    bool doubted = false;
-    bool busy = false;  // is listed in `busy_`
-    std::optional<Clock::time_point> last_heard = std::nullopt;
-    // These two are read by other threads, under the mutex.
-    std::optional<Clock::time_point> heard = std::nullopt;
-    std::string end = {};  // why it is over
-  };
-
   void serve();
   [[nodiscard]] bool is_to_take_parcels() { return !wake_ || (nudged_ && nudged_.exchange(false)); }
   bool take_parcels();
@@ -66,18 +55,19 @@ class Proxy {
   bool send();
   void attend(Line& line);
   void keep_house();
-  void look_after(Line& line);
   void rest();
   void rouse();
 
   std::unique_ptr<Wire> wire_;
   core::ParcelQueue& queue_;
   std::function<void()> wake_;
+  std::span<const Greeting> porch_;
   const byte* outbound_;
   u64 berth_bytes_;
   std::vector<Line> lines_;
   std::vector<Line*> by_rank_;
   std::vector<Line*> busy_;
+  std::vector<bool> is_busy_;  // by rank
   u64 taken_ = 0;
   bool flags_set_ = false;
   bool said_farewell_ = false;
@@ -93,7 +83,10 @@ class Proxy {
 
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;
+  std::vector<Vitals> vitals_;  // by rank, as of the last chores
   std::vector<core::Parcel> from_host_;
+  i32 to_admit_ = -1;
+  bool admitted_ = false;
   u64 flushes_asked_ = 0;
   u64 flushes_done_ = 0;
   Clock::time_point flush_asked_;

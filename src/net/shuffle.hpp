@@ -13,6 +13,13 @@ class Shuffle final : public Wire {
  public:
   Shuffle(std::unique_ptr<Wire> wire, u64 seed) : wire_(std::move(wire)), random_(seed) {}
 
+  [[nodiscard]] const Address& address() const override { return wire_->address(); }
+  void connect(i32 rank, const Address& address) override {
+    std::erase_if(held_, [&](const auto& entry) { return entry.second.rank == rank; });
+    wire_->connect(rank, address);
+  }
+  Entrance expose(i32 rank, std::span<byte> memory) override { return wire_->expose(rank, memory); }
+
   // Small, so that a batch takes many writes.
   [[nodiscard]] u64 max_write_bytes() const override {
     return std::min<u64>(wire_->max_write_bytes(), 48 << 10);

@@ -4,9 +4,10 @@
 #include <chrono>
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 
-#include "core/portable.hpp"
+#include "net/address.hpp"
 
 namespace ferry::net {
 
@@ -15,7 +16,8 @@ using Clock = std::chrono::steady_clock;
 struct Write {
   i32 rank;
   const byte* from;  // in the outbound memory, and unchanged until the receiver has acted on it
-  u64 offset;        // in the receiver's inbound memory
+  Entrance to;
+  u64 offset;
   u32 bytes;
   u32 immediate;
   bool vital = false;  // Nothing makes up for its loss.
@@ -32,6 +34,12 @@ class Wire {
   Wire(const Wire&) = delete;
   Wire& operator=(const Wire&) = delete;
   virtual ~Wire() = default;
+
+  [[nodiscard]] virtual const Address& address() const = 0;
+  // Writes to `rank` go there from now on, and the fate of earlier ones is forgotten.
+  virtual void connect(i32 rank, const Address& address) = 0;
+  // Lets one rank write `memory`. Whoever had that rank before no longer can.
+  virtual Entrance expose(i32 rank, std::span<byte> memory) = 0;
 
   [[nodiscard]] virtual u64 max_write_bytes() const = 0;
   // False: not now.

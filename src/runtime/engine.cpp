@@ -20,6 +20,12 @@ void check_membership(const Membership& membership) {
   }
 }
 
+std::vector<Network::Introduction> introductions_of(const std::vector<Registration>& ranks) {
+  std::vector<Network::Introduction> all(ranks.size());
+  std::ranges::transform(ranks, all.begin(), &Registration::network);
+  return all;
+}
+
 }  // namespace
 
 Engine::Engine(Membership membership, GroupOptions options, const MakeBackend& make_backend)
@@ -32,8 +38,7 @@ Engine::Engine(Membership membership, GroupOptions options, const MakeBackend& m
   } else {
     roster_.emplace(rank(), gather(membership_, [&] { return open_device(make_backend); }));
     connect();
-    if (roster_->spans_nodes())
-      network_.emplace(membership_, *roster_, *backend_, layout(), addresses(rank()).window, options_);
+    if (roster_->spans_nodes()) connect_nodes();
     together(membership_, [&] {
       equip();
       if (door_) register_self();
@@ -63,15 +68,17 @@ void Engine::connect_as_replacement(Roster::Card card) {
   card.nonce = lost.card.nonce;
   Roster::check_replacement(rank(), card, lost.card);
   std::vector<Roster::Card> cards;
-  cards.reserve(others.size());
-  for (const Registration& other : others) cards.push_back(&other == &lost ? card : other.card);
-  roster_.emplace(rank(), std::move(cards));
-  if (roster_->spans_nodes()) {
-    throw InvalidArgument(
-        fmt::format("ferry: rank {}: a replacement needs all ranks of its group on its own node", rank()),
-        rank());
+  std::vector<int> nodes;
+  for (const Registration& other : others) {
+    cards.push_back(&other == &lost ? card : other.card);
+    nodes.push_back(other.node);
   }
+  roster_.emplace(rank(), std::move(cards), std::move(nodes));
   fabric_.emplace(membership_, *roster_, *backend_, lost.link, lost.streaming_bytes);
+  if (roster_->spans_nodes()) {
+    open_network();
+    network_->check_providers(introductions_of(others));
+  }
   equip();
 
   // It would write over this rank's part of every window. A child of it may keep its door open.
@@ -86,8 +93,9 @@ void Engine::connect_as_replacement(Roster::Card card) {
   register_self();
   const std::vector<Registration> latest = registrations(membership_);
   for (i32 peer = 0; peer < ranks(); ++peer) {
-    if (peer != rank()) door_->knock(peer, latest[peer].door);
+    if (peer != rank() && !is_remote(peer)) door_->knock(peer, latest[peer].door);
   }
+  if (network_) network_->start(introductions_of(latest));
   eras_.newcomer = true;
 }
 
@@ -107,7 +115,9 @@ void Engine::equip() {
 }
 
 void Engine::register_self() {
-  register_rank(membership_, {(*roster_)[rank()], door_->contact(), link(), layout().streaming_bytes()});
+  register_rank(membership_, {(*roster_)[rank()], roster_->nodes()[rank()], door_->contact(),
+                              network_ ? network_->introduction() : Network::Introduction{}, link(),
+                              layout().streaming_bytes()});
 }
 
 void Engine::connect() {
@@ -122,6 +132,22 @@ void Engine::connect() {
                       error.what()));
     }
   }
+}
+
+void Engine::open_network() {
+  network_.emplace(rank(), *roster_, *backend_, layout(), fabric_->window(), options_);
+}
+
+void Engine::connect_nodes() {
+  const std::vector<Network::Introduction> peers = gather(membership_, [&] {
+    open_network();
+    return network_->introduction();
+  });
+  network_->check_providers(peers);
+  together(membership_, [&] { network_->start(peers); });
+  together(membership_, [&] {
+    network_->await_contact(std::max<std::chrono::milliseconds>(options_.timeout, std::chrono::seconds(5)));
+  });
 }
 
 void Engine::settle_sms() {
@@ -254,11 +280,11 @@ core::Lane Engine::lane(i32 index) const {
 }
 
 core::Addresses Engine::addresses(i32 peer) const {
-  return roster_->same_node(peer, rank()) ? fabric_->addresses(peer) : network_->addresses(peer);
+  return is_remote(peer) ? network_->addresses(peer) : fabric_->addresses(peer);
 }
 
 void Engine::tell(i32 peer, u64& flag, u64 value) {
-  roster_->same_node(peer, rank()) ? backend_->poke(flag, value) : network_->proxy().post(flag, value);
+  is_remote(peer) ? network_->proxy().post(flag, value) : backend_->poke(flag, value);
 }
 
 MemoryUse Engine::memory() const {
@@ -302,7 +328,17 @@ void Engine::resume() {
   watchdog_->clear();
 }
 
+bool Engine::has_replacement(i32 rank) const {
+  return is_remote(rank) ? network_->proxy().vitals(rank).has_replacement()
+                         : door_ && door_->has_knocked(rank);
+}
+
 bool Engine::admit(i32 rank) {
+  if (is_remote(rank)) {
+    if (!network_->proxy().admit(rank)) return false;
+    watchdog_->watch(rank, {});
+    return true;
+  }
   const std::optional<Door::Arrival> arrival = door_ ? door_->take(rank) : std::nullopt;
   if (!arrival) return false;
   fabric_->replace_window(rank, arrival->window);

@@ -57,9 +57,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void reset();
 
   [[nodiscard]] const Eras& eras() const { return eras_; }
-  [[nodiscard]] bool reaches(i32 rank) const { return fabric_->reaches(rank); }
-  [[nodiscard]] bool has_replacement(i32 rank) const { return door_ && door_->has_knocked(rank); }
-  // These two need the device to be idle. Maps the window that has come for a rank, if one has.
+  [[nodiscard]] bool reaches(i32 rank) const { return is_remote(rank) || fabric_->reaches(rank); }
+  [[nodiscard]] bool has_replacement(i32 rank) const;
+  // These two need the device to be idle. Gives a rank to its replacement, if one has come.
   bool admit(i32 rank);
   void start_era(u64 era);
 
@@ -72,7 +72,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
  private:
   Roster::Card open_device(const MakeBackend& make_backend);
+  [[nodiscard]] bool is_remote(i32 peer) const { return !roster_->same_node(peer, rank()); }
   void connect();
+  void open_network();
+  void connect_nodes();
   void connect_as_replacement(Roster::Card card);
   void equip();
   void register_self();

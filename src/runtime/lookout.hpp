@@ -27,7 +27,7 @@ class Lookout {
     if (proxy_ == nullptr) return {processes_[rank].liveness(), {}, {}};
     std::string node(roster_->node_name(rank));
     if (!is_remote(rank)) return {processes_[rank].liveness(), std::move(node), {}};
-    net::Proxy::Health health = proxy_->health(rank);
+    net::Health health = proxy_->vitals(rank).health();
     return {health.liveness, std::move(node), std::move(health.detail)};
   }
 

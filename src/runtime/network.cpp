@@ -74,86 +74,86 @@ net::Channel::Hooks hooks_of(const core::WindowLayout& layout, i32 ranks) {
 
 }  // namespace
 
-Network::Network(const Membership& membership, const Roster& roster, backend::Backend& backend,
-                 const core::WindowLayout& layout, byte* window, const GroupOptions& options)
-    : rank_(membership.rank) {
-  struct Introduction {
-    net::Address address;
-    Text<32> provider;
-  };
+Network::Network(i32 rank, const Roster& roster, backend::Backend& backend, const core::WindowLayout& layout,
+                 byte* window, const GroupOptions& options)
+    : rank_(rank), roster_(roster) {
   using Waiting = net::Endpoint::Waiting;
-  const Waiting waiting = options.device == Device::cpu ? Waiting::sleeps : Waiting::polls;
-  std::unique_ptr<net::Endpoint> endpoint;
-  const std::vector<Introduction> peers = gather(membership, [&] {
-    try {
-      const net::Card card =
-          net::choose(net::cards(), {options.provider, options.interface, backend.pci_address(),
-                                     roster.on_one_machine(), roster.place_of(rank_)});
-      card_ = {card.provider, card.interface, card.pci};
-      const std::span<byte> inbound = make_berths(roster, backend, layout.box_bytes() * options.lanes);
-      endpoint = std::make_unique<net::Endpoint>(card, waiting, membership.ranks, remotes_.size(), inbound,
-                                                 std::span(inbound.data() + inbound.size(), inbound.size()));
-      return Introduction{endpoint->address(), Text<32>(card.info->fabric_attr->prov_name)};
-    } catch (const SystemError& error) {
-      throw SystemError(fmt::format("on {}, {}", roster.node_name(rank_), error.what()));
-    }
-  });
+  const bool on_cpu = options.device == Device::cpu;
+  try {
+    const net::Card card =
+        net::choose(net::cards(), {options.provider, options.interface, backend.pci_address(),
+                                   roster.on_one_machine(), roster.place_of(rank_)});
+    card_ = {card.provider, card.interface, card.pci};
+    const std::span<byte> outbound = make_berths(backend, layout.box_bytes() * options.lanes);
+    std::unique_ptr<net::Wire> wire =
+        std::make_unique<net::Endpoint>(card, on_cpu ? Waiting::sleeps : Waiting::polls, roster.ranks(),
+                                        remotes_.size(), std::as_writable_bytes(porch()), outbound);
+    introduction_ = {wire->address(), Text<32>(card.info->fabric_attr->prov_name)};
+    if (options.force_reordering) wire = std::make_unique<net::Shuffle>(std::move(wire), rank_);
+    std::function<void()> wake;
+    if (on_cpu) wake = [window] { cpu::Idler::wake(window); };
+    proxy_.emplace(rank_, std::move(wire), remotes_, porch(), hooks_of(layout, roster.ranks()), queue(),
+                   std::move(wake));
+  } catch (const SystemError& error) {
+    throw SystemError(fmt::format("on {}, {}", roster.node_name(rank_), error.what()));
+  }
+}
 
+void Network::check_providers(std::span<const Introduction> peers) const {
   const auto differs = [&](const Introduction& peer) {
     return peer.provider.view() != peers[0].provider.view();
   };
-  if (const auto odd = std::ranges::find_if(peers, differs); odd != peers.end()) {
-    const auto rank = static_cast<i32>(odd - peers.begin());
-    throw SystemError(
-        fmt::format("ferry: rank {}: set-up failed: rank {} on {} has provider {}, and rank 0 has {}; set "
-                    "FERRY_PROVIDER to one that all have",
-                    rank_, rank, roster.node_name(rank), odd->provider.view(), peers[0].provider.view()),
-        rank);
-  }
-
-  together(membership, [&] {
-    for (const net::Proxy::Remote& remote : remotes_)
-      endpoint->connect(remote.rank, peers[remote.rank].address);
-  });
-  together(membership, [&] {
-    std::unique_ptr<net::Wire> wire = std::move(endpoint);
-    if (options.force_reordering) wire = std::make_unique<net::Shuffle>(std::move(wire), rank_);
-    std::function<void()> wake;
-    if (options.device == Device::cpu) wake = [window] { cpu::Idler::wake(window); };
-    proxy_.emplace(rank_, std::move(wire), remotes_, hooks_of(layout, membership.ranks), queue(),
-                   std::move(wake));
-
-    const auto patience = std::max<std::chrono::milliseconds>(options.timeout, std::chrono::seconds(5));
-    if (const i32 silent = proxy_->await_contact(net::Clock::now() + patience); silent >= 0) {
-      throw SystemError(fmt::format(
-          "on {}, it hears nothing from rank {} on {} through {} of provider {}; see "
-          "FERRY_INTERFACE, and the firewall",
-          roster.node_name(rank_), silent, roster.node_name(silent), card_.interface, card_.provider));
-    }
-  });
+  const auto odd = std::ranges::find_if(peers, differs);
+  if (odd == peers.end() && !differs(introduction_)) return;
+  const i32 rank = odd == peers.end() ? rank_ : static_cast<i32>(odd - peers.begin());
+  throw SystemError(
+      fmt::format("ferry: rank {}: set-up failed: rank {} on {} has provider {}, and rank 0 has {}; set "
+                  "FERRY_PROVIDER to one that all have",
+                  rank_, rank, roster_.node_name(rank),
+                  (odd == peers.end() ? introduction_ : *odd).provider.view(), peers[0].provider.view()),
+      rank);
 }
 
-std::span<byte> Network::make_berths(const Roster& roster, backend::Backend& backend, u64 box_bytes) {
+void Network::start(std::span<const Introduction> peers) {
+  std::vector<net::Address> addresses(peers.size());
+  std::ranges::transform(peers, addresses.begin(), &Introduction::address);
+  proxy_->start(addresses);
+}
+
+void Network::await_contact(std::chrono::milliseconds patience) {
+  const i32 silent = proxy_->await_contact(net::Clock::now() + patience);
+  if (silent < 0) return;
+  throw SystemError(fmt::format(
+      "on {}, it hears nothing from rank {} on {} through {} of provider {}; see FERRY_INTERFACE, and the "
+      "firewall",
+      roster_.node_name(rank_), silent, roster_.node_name(silent), card_.interface, card_.provider));
+}
+
+std::span<net::Greeting> Network::porch() const {
+  return {reinterpret_cast<net::Greeting*>(&queue() + 1), static_cast<std::size_t>(roster_.ranks())};
+}
+
+// The memory holds the queue, the porch, the inbound berths and the outbound.
+std::span<byte> Network::make_berths(backend::Backend& backend, u64 box_bytes) {
   const u64 berth_bytes = net::Berth::bytes(box_bytes);
-  const u64 half = round_up((roster.ranks() - roster.neighbors(rank_)) * berth_bytes, kPage);
-  const u64 start = round_up<u64>(sizeof(core::ParcelQueue), kPage);
+  const u64 half = round_up((roster_.ranks() - roster_.neighbors(rank_)) * berth_bytes, kPage);
+  const u64 start = round_up<u64>(sizeof(core::ParcelQueue) + roster_.ranks() * sizeof(net::Greeting), kPage);
   bytes_ = round_up(start + 2 * half, backend::kGranule);
   memory_ = backend.reserve_on_host(bytes_);
   memory_->back(0, bytes_);
 
   byte* const inbound = memory_->base() + start;
-  for (i32 rank = 0; rank < roster.ranks(); ++rank) {
-    if (roster.same_node(rank, rank_)) continue;
+  for (i32 rank = 0; rank < roster_.ranks(); ++rank) {
+    if (roster_.same_node(rank, rank_)) continue;
     byte* const in = inbound + remotes_.size() * berth_bytes;
-    const u64 strangers_before_me = rank_ - roster.neighbors(rank, rank_);
-    remotes_.push_back({rank, {in, in + half, box_bytes, strangers_before_me * berth_bytes}});
+    remotes_.push_back({rank, {in, in + half, box_bytes}});
   }
-  return {inbound, half};
+  return {inbound + half, half};
 }
 
 void Network::flush(std::chrono::milliseconds patience) {
   if (const i32 rank = proxy_->flush(patience); rank >= 0)
-    throw SystemError(fmt::format("it cannot reach rank {}: {}", rank, proxy_->health(rank).detail));
+    throw SystemError(fmt::format("it cannot reach rank {}: {}", rank, proxy_->vitals(rank).health().detail));
 }
 
 core::Addresses Network::addresses(i32 rank) const {

@@ -8,25 +8,42 @@ namespace ferry::runtime {
 
 class Network {
  public:
-  // Collective. `window` is this rank's own.
-  Network(const Membership& membership, const Roster& roster, backend::Backend& backend,
-          const core::WindowLayout& layout, byte* window, const GroupOptions& options);
+  struct Introduction {
+    net::Address address;
+    Text<32> provider;
+  };
+
+  // `window` is this rank's own.
+  Network(i32 rank, const Roster& roster, backend::Backend& backend, const core::WindowLayout& layout,
+          byte* window, const GroupOptions& options);
+
+  [[nodiscard]] const Introduction& introduction() const { return introduction_; }
+  // Throws unless this rank's provider is that of all `peers`.
+  void check_providers(std::span<const Introduction> peers) const;
+  // Starts to greet every rank of another node.
+  void start(std::span<const Introduction> peers);
+  // Throws unless all of them answer.
+  void await_contact(std::chrono::milliseconds patience);
 
   [[nodiscard]] core::Addresses addresses(i32 rank) const;
   [[nodiscard]] core::ParcelQueue& queue() const {
     return *reinterpret_cast<core::ParcelQueue*>(memory_->base());
   }
   [[nodiscard]] net::Proxy& proxy() { return *proxy_; }
+  [[nodiscard]] const net::Proxy& proxy() const { return *proxy_; }
   // Throws unless all that was posted has landed.
   void flush(std::chrono::milliseconds patience);
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
   [[nodiscard]] const NetworkCard& card() const { return card_; }
 
  private:
-  // Returns the inbound half of the memory. The outbound follows it.
-  std::span<byte> make_berths(const Roster& roster, backend::Backend& backend, u64 box_bytes);
+  // Returns the outbound half of the berths.
+  std::span<byte> make_berths(backend::Backend& backend, u64 box_bytes);
+  [[nodiscard]] std::span<net::Greeting> porch() const;
 
   i32 rank_;
+  const Roster& roster_;
+  Introduction introduction_;
   std::shared_ptr<backend::Region> memory_;
   std::size_t bytes_ = 0;
   std::vector<net::Proxy::Remote> remotes_;

@@ -2,13 +2,15 @@
 #pragma once
 
 #include "runtime/door.hpp"
-#include "runtime/roster.hpp"
+#include "runtime/network.hpp"
 
 namespace ferry::runtime {
 
 struct Registration {
   Roster::Card card;
+  int node;
   Contact door;
+  Network::Introduction network;
   Link link;
   i64 streaming_bytes;  // of one ring
 };

@@ -67,8 +67,9 @@ void Roster::check_replacement(i32 rank, const Card& card, const Card& lost) {
     throw InvalidArgument(fmt::format("ferry: rank {}: set-up failed: the replacement {}", rank, what), rank);
 }
 
-Roster::Roster(i32 rank, std::vector<Card> cards) : rank_(rank), cards_(std::move(cards)) {
-  find_nodes();
+Roster::Roster(i32 rank, std::vector<Card> cards, std::vector<int> nodes)
+    : rank_(rank), cards_(std::move(cards)), nodes_(std::move(nodes)) {
+  if (nodes_.empty()) find_nodes();
   for (i32 other = 1; other < std::ssize(cards_); ++other) {
     if (const std::string what = disagreement(cards_[other], cards_.front(), "rank 0"); !what.empty())
       throw InvalidArgument(fmt::format("ferry: rank {}: set-up failed: rank {} {}", rank, other, what),
@@ -158,7 +159,8 @@ std::vector<i32> Roster::sibling_devices() const {
 }
 
 os::Process Roster::process_of(const os::Identity& identity) const {
-  const bool visible = identity.pid_namespace == cards_[rank_].process.pid_namespace;
+  const os::Identity& mine = cards_[rank_].process;
+  const bool visible = identity.boot == mine.boot && identity.pid_namespace == mine.pid_namespace;
   return visible ? os::Process(identity.pid) : os::Process();
 }
 

@@ -29,7 +29,8 @@ class Roster {
   // Checks this rank's options, and that they agree with the others'.
   static Card card_of(const GroupOptions& options, const backend::Backend& backend);
   static void check_replacement(i32 rank, const Card& card, const Card& lost);
-  Roster(i32 rank, std::vector<Card> cards);
+  // A replacement takes the group's `nodes`, wherever the ranks that it knows of were.
+  Roster(i32 rank, std::vector<Card> cards, std::vector<int> nodes = {});
 
   [[nodiscard]] const Card& operator[](i32 rank) const { return cards_[rank]; }
   [[nodiscard]] i32 ranks() const { return static_cast<i32>(cards_.size()); }

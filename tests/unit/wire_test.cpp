@@ -22,9 +22,14 @@ constexpr u64 kBox = 256 << 10;
 // One end of a channel, whose writes stay here until the test lands them.
 struct End final : Wire {
   explicit End(i32 rank)
-      : channel(rank, 1 - rank, {in.data(), out.data(), kBox, 0},
-                {[](byte*, u64, u64) {}, [](byte*, u64, u64) {}}) {}
+      : channel(rank, 1 - rank, {in.data(), out.data(), kBox},
+                {[](byte*, u64, u64) {}, [](byte*, u64, u64) {}}) {
+    channel.open({});
+  }
 
+  [[nodiscard]] const Address& address() const override { return nowhere; }
+  void connect(i32 /*rank*/, const Address& /*address*/) override {}
+  Entrance expose(i32 /*rank*/, std::span<byte> /*memory*/) override { return {}; }
   [[nodiscard]] u64 max_write_bytes() const override { return 10'000; }
   bool write(const Write& write) override {
     flying.push_back(write);
@@ -44,6 +49,7 @@ struct End final : Wire {
 
   std::vector<byte> in = std::vector<byte>(Berth::bytes(kBox));
   std::vector<byte> out = in;
+  Address nowhere;
   std::vector<Write> flying;
   Channel channel;
 };

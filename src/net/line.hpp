@@ -1,0 +1,74 @@
+// What a proxy keeps for one rank of another node: who has that rank now, whether it is alive, and the
+// channel.
+//
+// Two ranks *greet* each other, each with the key of the berth that it keeps for the other. A greeting from a
+// new process waits until it is admitted. The berth then gets a new key, so the old one can do no harm.
+#pragma once
+
+#include "ferry/timeout.hpp"
+#include "net/channel.hpp"
+
+namespace ferry::net {
+
+struct Health {
+  Liveness liveness;
+  std::string detail;  // unless it is alive
+};
+
+// What other threads may know of a line.
+struct Vitals {
+  // A peer that is silent for this long is unreachable, or dead if the provider has lost it too.
+  static constexpr std::chrono::milliseconds kSilence{500};
+
+  std::optional<Clock::time_point> heard = std::nullopt;
+  std::optional<Clock::time_point> knocked = std::nullopt;  // a replacement's last greeting
+  std::string end = {};                                     // why it is over
+
+  [[nodiscard]] Health health() const;
+  // And the process that it would replace is not alive.
+  [[nodiscard]] bool has_replacement() const;
+};
+
+class Line {
+ public:
+  Line(i32 me, i32 peer, Wire& wire, const Berth& berth, const Channel::Hooks& hooks)
+      : me_(me), peer_(peer), wire_(&wire), berth_(berth), hooks_(hooks), channel_(me, peer, berth, hooks) {}
+
+  [[nodiscard]] i32 rank() const { return peer_; }
+  [[nodiscard]] const Vitals& vitals() const { return vitals_; }
+  [[nodiscard]] bool is_over() const { return !vitals_.end.empty(); }
+  [[nodiscard]] Channel& channel() { return channel_; }
+
+  // Starts afresh, with whoever is there.
+  void meet(const Address& address);
+  // The same with a replacement, if one is waiting.
+  bool admit();
+
+  void take(const Greeting& greeting, Clock::time_point now);
+  // Returns whether the inbox may have changed.
+  bool take(Immediate immediate, Clock::time_point now);
+
+  [[nodiscard]] bool has_work() const { return !is_over() && (greets_ || channel_.has_work()); }
+  // Returns whether it has posted anything.
+  bool send();
+  // A heartbeat, or a greeting until the peer has answered.
+  void beat();
+  void look_after(Clock::time_point now);
+
+ private:
+  void turn_to(const Address& address);
+
+  i32 me_;
+  i32 peer_;
+  Wire* wire_;
+  Berth berth_;
+  Channel::Hooks hooks_;
+  Channel channel_;
+  Vitals vitals_;
+  Address address_;
+  Greeting knock_;
+  bool greets_ = false;
+  bool doubted_ = false;
+};
+
+}  // namespace ferry::net
