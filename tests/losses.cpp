@@ -4,8 +4,9 @@
 
 namespace ferry::test {
 
-Cast::Cast(int ranks)
+Cast::Cast(int ranks, int spares)
     : ranks_(ranks),
+      spares_(spares),
       name_(fmt::format("ferry-cast-{}-{}", ::getpid(), std::random_device()())),
       store_(std::filesystem::temp_directory_path() / name_) {}
 
@@ -27,7 +28,7 @@ bool Cast::run(Device device, int killed, const std::function<void(Rank&)>& body
     body(rank);
     return !testing::Test::HasFailure();
   };
-  return harness::launch(ranks_ + 1, harness::Ranks::processes, be_rank, killed);
+  return harness::launch(ranks_ + spares_, harness::Ranks::processes, be_rank, killed);
 }
 
 void Cast::replace(Rank& spare, int rank) const {

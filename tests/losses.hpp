@@ -30,21 +30,22 @@ void wait_until(Condition condition) {
   }
 }
 
-// Processes of which one is to be killed or stopped. The last is a spare, which can replace a rank.
+// Processes of which one is to be killed or stopped. The last are spares, which can replace a rank.
 class Cast {
  public:
-  explicit Cast(int ranks);
+  explicit Cast(int ranks, int spares = 1);
   Cast(const Cast&) = delete;
   Cast& operator=(const Cast&) = delete;
   ~Cast();
 
-  // `body` gets a rank of the group, or the spare as number `ranks`.
+  // `body` gets a rank of the group, or a spare, numbered from `ranks`.
   [[nodiscard]] bool run(Device device, int killed, const std::function<void(Rank&)>& body) const;
-  // Makes the spare that rank.
+  // Makes a spare that rank.
   void replace(Rank& spare, int rank) const;
 
  private:
   int ranks_;
+  int spares_;
   std::string token_ = harness::random_token();
   std::string name_;
   std::filesystem::path store_;

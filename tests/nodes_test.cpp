@@ -103,6 +103,36 @@ TEST_P(Suite, AKilledNodeIsNamedWhateverTheDeadline) {
   }
 }
 
+// The replacements come together, and so have to find each other too.
+TEST_P(Suite, TwoNodesAreLostAndReplaced) {
+  SKIP_IF_NODES_ARE_SET();
+  if (GetParam().ranks == harness::Ranks::threads) GTEST_SKIP() << "a thread cannot be killed";
+  const auto masked = shared_with_ranks<std::atomic<int>>();
+  const Cast cast(5, 3);
+  EXPECT_TRUE(cast.run(GetParam().device, -1, [&](Rank& r) {
+    const bool spare = r.rank >= 5;
+    if (spare) {
+      wait_until([&] { return *masked == 2; });
+      cast.replace(r, r.rank - 3);
+    }
+    r.options.node = harness::node_of(r.rank, 2);
+    Group group = masking_group(r);
+    Trial trial(scattered({20, 150, 20, 0, 150}, 10, 3), group, *r.machine);
+    trial.round_trip(r.launch());
+    if (spare) return;
+    r.barrier();
+    if (r.rank >= 2) ::_exit(HasFailure() ? 1 : 0);
+
+    for (const int rank : {2, 3, 4}) trial.expect(rank, Fate::absent);
+    trial.round_trip(r.launch());
+    ++*masked;
+    for (const int rank : {2, 3, 4}) wait_until([&] { return group.members()[rank].rejoining; });
+    group.reset();
+    for (const int rank : {2, 3, 4}) trial.expect(rank, Fate::present);
+    trial.round_trip(r.launch());
+  }));
+}
+
 // The rest need tools/with-nodes.
 
 TEST_P(Suite, NodesAreFoundFromTheirNetworkNamespaces) {
@@ -123,6 +153,53 @@ TEST_P(Suite, NodesAreFoundFromTheirNetworkNamespaces) {
                 ThrowsMessage<SystemError>(testing::ContainsRegex(
                     "hears nothing from rank [0-9]+ on .* through lo of provider tcp")));
   });
+}
+
+// From another namespace, a replacement cannot see that the old process is only stopped.
+TEST_P(Suite, ARankThatWakesAfterItHasBeenReplacedDoesNoHarm) {
+  if (!in_namespaces()) GTEST_SKIP() << "it needs FERRY_TEST_NAMESPACES";
+  struct Script {
+    std::atomic<pid_t> sleeper;
+    std::atomic<bool> masked;
+  };
+  const auto script = shared_with_ranks<Script>();
+  const int last = node_size();
+  const Cast cast(last + 1);
+  EXPECT_TRUE(cast.run(GetParam().device, last, [&](Rank& r) {
+    const bool spare = r.rank > last;
+    if (spare) {
+      wait_until([&] { return script->masked.load(); });
+      cast.replace(r, last);
+      r.move_to(2);
+    }
+    Group group = masking_group(r);
+    Trial trial(scattered(std::vector(last + 1, 200), 6, 3), group, *r.machine);
+    if (r.rank == last && !spare) {
+      script->sleeper = ::getpid();
+      ::raise(SIGSTOP);
+      for (;; std::this_thread::sleep_for(1ms)) {
+        try {
+          group.dispatch(trial.tokens(), trial.routing(), r.launch());
+        } catch (const Timeout&) {
+          group.rejoin(std::array{last}, false);
+        }
+      }
+    }
+    if (!spare) {
+      group.set_timeout(1s);
+      trial.expect(last, Fate::absent);
+      trial.round_trip(r.launch());
+      group.set_timeout(30s);
+      script->masked = true;
+      wait_until([&] { return group.members()[last].rejoining; });
+      group.rejoin(std::array{last});
+    }
+    if (r.rank == 0) ::kill(script->sleeper, SIGCONT);
+    Trial later(scattered(std::vector(last + 1, 200), 6, 3, 2), group, *r.machine);
+    for (int round = 0; round < 50; ++round, std::this_thread::sleep_for(20ms)) later.round_trip(r.launch());
+    EXPECT_THAT(masked_ranks(group), testing::IsEmpty()) << r.log();
+    if (r.rank == 0) ::kill(script->sleeper, SIGKILL);
+  }));
 }
 
 // In the caller's namespace.

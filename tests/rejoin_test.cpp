@@ -139,6 +139,7 @@ void be_victim(Rank& r, Group& group, Trial& trial, Script& script) {
   const Received received = group.dispatch(trial.tokens(), trial.routing(), r.launch());
   trial.run_experts(received.route, false);
   r.machine->synchronize();
+  wait_until([&] { return script.step >= 2; });  // Its proxy may still have rows for them.
   ::raise(SIGSTOP);
   r.failure_of<Timeout>(group, 2,
                         [&] { group.combine(trial.expert_rows(), received.route, trial.sum(), r.launch()); });

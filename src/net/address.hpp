@@ -21,7 +21,8 @@ struct Address {
 // It opens a channel, at set-up and when a replacement has come.
 struct Greeting {
   Address from;
-  Entrance berth;  // for the reader alone
+  Entrance berth;   // for the reader alone
+  u32 tenancy = 0;  // for the reader's immediates
 };
 
 }  // namespace ferry::net

@@ -130,7 +130,7 @@ Write Channel::write_of(Range range, Immediate::Kind kind, u32 number) const {
           .to = there_.value_or(Entrance{}),
           .offset = range.offset,
           .bytes = static_cast<u32>(range.bytes),
-          .immediate = Immediate{me_, kind, number}.word(),
+          .immediate = Immediate{me_, kind, number, tenancy_}.word(),
           .vital = kind < Immediate::receipt};
 }
 

@@ -19,17 +19,21 @@ namespace ferry::net {
 // The word that a write carries. 32 bits is all that some cards have.
 struct Immediate {
   enum Kind : u8 { data, manifest, receipt, ping, farewell, greeting };
-  static constexpr u32 kNumbers = 1U << 17U;
+  static constexpr u32 kNumbers = 1U << 13U;
+  static constexpr u32 kTenancies = 16;
 
   i32 source;
   Kind kind;
-  u32 number;  // Of the batch. From `receipt` to `farewell`, the batches that the source has applied.
+  u32 number;       // Of the batch. From `receipt` to `farewell`, the batches that the source has applied.
+  u32 tenancy = 0;  // counts the processes that the receiver has known as the source
 
   [[nodiscard]] u32 word() const {
-    return static_cast<u32>(source) << 20U | u32{kind} << 17U | number % kNumbers;
+    return static_cast<u32>(source) << 20U | u32{kind} << 17U | tenancy % kTenancies << 13U |
+           number % kNumbers;
   }
   static Immediate of(u32 word) {
-    return {static_cast<i32>(word >> 20U), static_cast<Kind>(word >> 17U & 7U), word % kNumbers};
+    return {static_cast<i32>(word >> 20U), static_cast<Kind>(word >> 17U & 7U), word % kNumbers,
+            (word >> 13U) % kTenancies};
   }
 };
 
@@ -72,7 +76,10 @@ class Channel {
       : me_(me), peer_(peer), berth_(berth), hooks_(std::move(hooks)) {}
 
   // Nothing is sent before this.
-  void open(Entrance there) { there_ = there; }
+  void open(Entrance there, u32 tenancy) {
+    there_ = there;
+    tenancy_ = tenancy;
+  }
   [[nodiscard]] bool is_open() const { return there_.has_value(); }
 
   void add(const Item& item);
@@ -115,6 +122,7 @@ class Channel {
   Berth berth_;
   Hooks hooks_;
   std::optional<Entrance> there_;
+  u32 tenancy_ = 0;
 
   std::deque<Item> items_;
   std::size_t settled_ = 0;                                     // of those, up to the last strict one

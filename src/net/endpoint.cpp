@@ -26,7 +26,7 @@ void Endpoint::open(Owned<Object>& object, std::string_view action, Open functio
 
 Endpoint::Endpoint(Card card, Waiting waiting, i32 ranks, std::size_t remotes, std::span<byte> porch,
                    std::span<byte> outbound)
-    : card_(std::move(card)), peers_(ranks), berths_(ranks) {
+    : card_(std::move(card)), peers_(ranks), aliases_(ranks), berths_(ranks) {
   fi_info& info = *card_.info;
   most_in_flight_ = std::clamp<std::size_t>(info.tx_attr->size / remotes, 2, 64);
   if (((info.mode | info.rx_attr->mode) & FI_RX_CQ_DATA) != 0)
@@ -87,9 +87,12 @@ Entrance Endpoint::register_memory(Owned<fid_mr>& region, std::span<byte> memory
   return {by_address ? reinterpret_cast<std::uintptr_t>(memory.data()) : 0, fi_mr_key(region.get())};
 }
 
+// A new key stops the old holder's next write, but tcp would finish one that it has begun.
 // The old registration is closed after the new one is made, so that a card cannot give it the same key.
 Entrance Endpoint::expose(i32 rank, std::span<byte> memory) {
-  return register_memory(berths_[rank], memory, FI_REMOTE_WRITE);
+  std::forward_list<os::Alias>& aliases = aliases_[rank];
+  if (!aliases.empty()) aliases.front().cut_off();
+  return register_memory(berths_[rank], aliases.emplace_front(memory).memory(), FI_REMOTE_WRITE);
 }
 
 ssize_t Endpoint::post_receives() {

@@ -5,9 +5,11 @@
 #include <rdma/fi_endpoint.h>
 
 #include <deque>
+#include <forward_list>
 
 #include "net/library.hpp"
 #include "net/wire.hpp"
+#include "os/alias.hpp"
 
 namespace ferry::net {
 
@@ -76,6 +78,7 @@ class Endpoint final : public Wire {
   int queue_descriptor_ = -1;
 
   // In the order in which they must outlive each other.
+  std::vector<std::forward_list<os::Alias>> aliases_;  // of each berth, the latest first
   Owned<fid_fabric> fabric_;
   Owned<fid_domain> domain_;
   Owned<fid_cq> queue_;

@@ -29,7 +29,9 @@ void Line::meet(const Address& address) {
 }
 
 void Line::turn_to(const Address& address) {
-  const Greeting mine{wire_->address(), wire_->expose(peer_, {berth_.in, Berth::bytes(berth_.box_bytes)})};
+  tenancy_ = (tenancy_ + 1) % Immediate::kTenancies;
+  const Greeting mine{wire_->address(), wire_->expose(peer_, {berth_.in, Berth::bytes(berth_.box_bytes)}),
+                      tenancy_};
   std::memcpy(berth_.greeting(), &mine, sizeof mine);
   wire_->connect(peer_, address);
   address_ = address;
@@ -55,14 +57,14 @@ void Line::take(const Greeting& greeting, Clock::time_point now) try {
     }
     turn_to(greeting.from);  // This rank is a replacement, and so is that one.
   }
-  channel_.open(greeting.berth);
+  channel_.open(greeting.berth, greeting.tenancy);
   channel_.say(Immediate::receipt);
 } catch (const SystemError& error) {
   vitals_.end = error.what();
 }
 
 bool Line::take(Immediate immediate, Clock::time_point now) try {
-  if (is_over()) return false;
+  if (is_over() || immediate.tenancy != tenancy_) return false;
   vitals_.heard = now;
   return channel_.take(immediate);
 } catch (const SystemError& error) {

@@ -67,6 +67,7 @@ class Line {
   Vitals vitals_;
   Address address_;
   Greeting knock_;
+  u32 tenancy_ = 0;
   bool greets_ = false;
   bool doubted_ = false;
 };

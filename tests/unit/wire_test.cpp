@@ -5,11 +5,12 @@
 #include <cstring>
 #include <random>
 
+#include "backend/host_region.hpp"
 #include "core/route.hpp"
 #include "harness/launch.hpp"
 #include "harness/trial.hpp"
 #include "net/channel.hpp"
-#include "net/library.hpp"
+#include "net/endpoint.hpp"
 
 namespace ferry::net {
 namespace {
@@ -24,7 +25,7 @@ struct End final : Wire {
   explicit End(i32 rank)
       : channel(rank, 1 - rank, {in.data(), out.data(), kBox},
                 {[](byte*, u64, u64) {}, [](byte*, u64, u64) {}}) {
-    channel.open({});
+    channel.open({}, 0);
   }
 
   [[nodiscard]] const Address& address() const override { return nowhere; }
@@ -64,7 +65,7 @@ TEST(Channel, AFlagFollowsItsDataAndKeepsItsOrder) {
   const auto bytes_of = [](u64 message) { return message % 64 < 12 ? kSlot : 16; };
   const auto place_of = [](u64 message) { return 128 + message % kSlots * kSlot; };
   u64 sent = 0;
-  for (u64 seen = 0; seen < u64{2} * Immediate::kNumbers;) {
+  for (u64 seen = 0; seen < u64{8} * Immediate::kNumbers;) {
     if (sent < seen + kSlots && random() % 3 == 0) {
       std::memset(&sender.out[place_of(sent)], static_cast<int>(sent % 251), bytes_of(sent));
       sender.channel.add({place_of(sent), bytes_of(sent), 0, sent + 1});
@@ -101,6 +102,36 @@ TEST(Channel, TurnsDownWhatLiesOutsideItsBox) {
   expect({128, 16, 0, 1}, 11, "of a box of 262144");  // a piece's size
   EXPECT_THAT([] { End(1).channel.take({0, Immediate::data, 8}); },
               ThrowsMessage<SystemError>(HasSubstr("batch 8")));
+}
+
+// The write is larger than a socket holds, so it is still under way when its sender is replaced.
+TEST(Endpoint, AWriteThatHasBegunDoesNotEndInABerthThatHasANewTenant) {
+  constexpr u32 kBytes = 64 << 20;
+  backend::HostRegion memory(kBytes);
+  memory.back(0, kBytes);
+  const std::span berth(memory.base(), kBytes);
+  std::vector rows(kBytes, byte{1});
+  std::array<byte, 64> porch{};
+  const Card card = choose(cards(), {"tcp", "lo", "", true, 0});
+  Endpoint sender(card, Endpoint::Waiting::polls, 2, 1, porch, rows);
+  Endpoint receiver(card, Endpoint::Waiting::polls, 2, 1, porch, porch);
+  sender.connect(1, receiver.address());
+  const Write write{1, rows.data(), receiver.expose(0, berth), 0, kBytes, 0};
+
+  bool landed = false;
+  const auto poll_until = [&](const auto& condition) {
+    for (const auto deadline = Clock::now() + std::chrono::minutes(1); !condition();) {
+      ASSERT_LT(Clock::now(), deadline);
+      sender.poll([](u32) {});
+      receiver.poll([&](u32) { landed = true; });
+    }
+  };
+  poll_until([&] { return sender.write(write); });
+  poll_until([&] { return berth.front() == byte{1}; });
+  ASSERT_FALSE(landed);
+  receiver.expose(0, berth);
+  poll_until([&] { return landed || sender.fault(1); });
+  EXPECT_EQ(berth.back(), byte{0});
 }
 
 // Rank 1 spoils its route, and sends along it.
