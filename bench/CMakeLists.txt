@@ -9,6 +9,9 @@ add_executable(ferry-bench-wire wire_main.cpp)
 target_link_libraries(ferry-bench-wire PRIVATE ferry_objects)
 add_dependencies(ferry-bench ferry-bench-wire)
 
+add_executable(ferry-bench-scale scale_main.cpp)
+target_link_libraries(ferry-bench-scale PRIVATE ferry_harness ferry::ferry)
+
 # A program of its own, so that ferry-bench runs where MPI is not installed.
 if(MPI_CXX_FOUND)
   add_executable(ferry-bench-mpi mpi_main.cpp)

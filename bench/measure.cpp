@@ -13,6 +13,7 @@ using Work = std::function<void()>;
 GroupOptions options_of(const Workload& workload, const harness::Machine& machine, int rank) {
   GroupOptions options = machine.options();
   if (workload.node_size > 0) options.node = harness::node_of(rank, workload.node_size);
+  options.once_a_node = workload.once_a_node;
   options.sms = workload.sms;
   if (workload.staging_mib > 0) options.staging_bytes = static_cast<std::size_t>(workload.staging_mib) << 20U;
   options.pool_bytes = static_cast<std::size_t>(workload.pool_mib) << 20U;
@@ -38,6 +39,7 @@ class Bench {
     measure_copy_ceiling();
     for (const Layout layout : workload_.layouts) {
       harness::Scenario shaped = scenario;
+      shaped.once_a_node = workload_.once_a_node;
       shaped.layout = layout;
       shaped.alignment = layout == Layout::compact ? 1 : workload_.alignment;
       harness::Trial trial(std::move(shaped), group_, *machine_);

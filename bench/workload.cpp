@@ -101,6 +101,7 @@ void add_method(CLI::App& app, Workload& w) {
   app.add_option("--node-size", w.node_size,
                  "Each so many ranks play a node, and those talk over the network")
       ->check(CLI::Range(1, 4096));
+  app.add_flag("!--rank-to-rank", w.once_a_node, "Between nodes, send each rank its own copy");
   add_choice<Delivery>(
       app, "--delivery", {{"automatic", Delivery::automatic}, {"staged", Delivery::staged}},
       [&](Delivery value) { w.delivery = value; }, "Default: automatic");

@@ -40,6 +40,7 @@ struct Workload {
   int sms = 0;
   int staging_mib = 0;
   int pool_mib = 16384;
+  bool once_a_node = true;
   bool host_windows = false;
   bool vector_copies = false;
   int calls = 10;

@@ -18,6 +18,7 @@ add_executable(ferry-tests
   refusals_test.cpp
   rejoin_test.cpp
   relay_test.cpp
+  scale_test.cpp
   shapes_test.cpp
   traffic_test.cpp)
 target_link_libraries(ferry-tests PRIVATE ferry_harness ferry::ferry GTest::gmock GTest::gtest_main)

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <fstream>
 
 namespace ferry::test {
 
@@ -96,6 +97,23 @@ void expect_device_to_work(Rank& r) {
   const Array array = r.machine->array(Type::byte, 1 << 20, 1);
   r.machine->fill(array.data, std::byte{7}, array.rows);
   EXPECT_EQ(r.machine->download<char>(array), std::vector<char>(array.rows, 7));
+}
+
+std::int64_t bytes_sent_by_node(Rank& r, const std::function<void()>& calls) {
+  const auto sent = [&] {
+    r.machine->synchronize();
+    r.barrier();
+    std::ifstream table("/proc/thread-self/net/dev");
+    for (std::string word; table >> word && word != "eth0:";) {
+    }
+    std::array<std::int64_t, 9> columns{};
+    for (std::int64_t& column : columns) table >> column;
+    r.barrier();
+    return columns.back();
+  };
+  const std::int64_t before = sent();
+  calls();
+  return sent() - before;
 }
 
 Scenario scattered(const std::vector<int>& tokens, int experts, int picks, std::int64_t seed, double none) {

@@ -112,6 +112,9 @@ class CpuOnly : public Suite {};
 // Runs something that has nothing to do with Ferry.
 void expect_device_to_work(Rank& r);
 
+// Collective, in a namespace: what its interface sends while all ranks make `calls`.
+std::int64_t bytes_sent_by_node(Rank& r, const std::function<void()>& calls);
+
 // Rank r has `tokens[r]` tokens. Each pick is -1 with probability `none`, or else any expert, even twice.
 Scenario scattered(const std::vector<int>& tokens, int experts, int picks, std::int64_t seed = 1,
                    double none = 0.1);

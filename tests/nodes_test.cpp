@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <csignal>
-#include <fstream>
 
 #include "tests/losses.hpp"
 
@@ -233,15 +232,6 @@ TEST_P(Suite, ACutLinkIsNamed) {
   });
 }
 
-std::int64_t bytes_sent_on_eth0() {
-  std::ifstream table("/proc/thread-self/net/dev");
-  for (std::string word; table >> word && word != "eth0:";) {
-  }
-  std::array<std::int64_t, 9> columns{};
-  for (std::int64_t& column : columns) table >> column;
-  return columns.back();
-}
-
 TEST_P(Large, WireBytesAreWithinATwentiethOfOnceANode) {
   if (!in_namespaces() || node_size() > 2) GTEST_SKIP() << "it needs FERRY_TEST_NAMESPACES";
   run(4, [](Rank& r) {
@@ -254,13 +244,7 @@ TEST_P(Large, WireBytesAreWithinATwentiethOfOnceANode) {
     // `rows(here, there)` counts what crosses for one of the two ranks, and so comes up once for each rank of
     // the other's node.
     const auto expect = [&](const char* name, const auto& call, const auto& rows) {
-      r.barrier();
-      const std::int64_t before = bytes_sent_on_eth0();
-      r.barrier();
-      call();
-      r.machine->synchronize();
-      r.barrier();
-      const std::int64_t sent = bytes_sent_on_eth0() - before;
+      const std::int64_t sent = bytes_sent_by_node(r, call);
       std::int64_t least = 0;
       for (int here = 0; here < 4; ++here) {
         for (int there = 0; there < 4; ++there)

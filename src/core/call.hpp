@@ -30,6 +30,7 @@ struct LinkCounters {
   u64 pulled;
   u64 metadata;
   u64 waited_ns;
+  u64 messages;
 };
 
 // Of one peer, as mapped here.

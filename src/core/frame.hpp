@@ -136,6 +136,7 @@ struct Frame : Tables, Site {
   FERRY_HD void signal(i32 rank, u64& flag, u64 value, const void* data, i32 bytes,
                        Order order = Order::strict) const {
     if (is_remote(rank)) {
+      add_relaxed(lane.traffic[rank].messages, u64{1});
       post(*lane.parcels, *lane.tickets,
            {static_cast<const byte*>(data), &flag, value, static_cast<u16>(bytes / 4), order});
     } else {

@@ -17,13 +17,16 @@ struct Health {
 
 // What other threads may know of a line.
 struct Vitals {
-  // A peer that is silent for this long is unreachable, or dead if the provider has lost it too.
-  static constexpr std::chrono::milliseconds kSilence{500};
+  // A peer that leaves a ping unanswered for this long is unreachable, or dead if the provider has lost it
+  // too.
+  static constexpr std::chrono::milliseconds kSilence{400};
 
   std::optional<Clock::time_point> heard = std::nullopt;
-  std::optional<Clock::time_point> knocked = std::nullopt;  // a replacement's last greeting
-  std::string end = {};                                     // why it is over
+  std::optional<Clock::time_point> asked = std::nullopt;       // the first ping since
+  std::optional<Clock::time_point> knock_ends = std::nullopt;  // unless a replacement greets again
+  std::string end = {};                                        // why it is over
 
+  [[nodiscard]] bool is_silent(Clock::time_point now) const { return asked && now - *asked > kSilence; }
   [[nodiscard]] Health health() const;
   // And the process that it would replace is not alive.
   [[nodiscard]] bool has_replacement() const;
@@ -37,6 +40,7 @@ class Line {
   [[nodiscard]] i32 rank() const { return peer_; }
   [[nodiscard]] const Vitals& vitals() const { return vitals_; }
   [[nodiscard]] bool is_over() const { return !vitals_.end.empty(); }
+  [[nodiscard]] bool is_awaited() const { return !vitals_.heard || vitals_.asked; }
   [[nodiscard]] Channel& channel() { return channel_; }
 
   // Starts afresh, with whoever is there.
@@ -44,15 +48,16 @@ class Line {
   // The same with a replacement, if one is waiting.
   bool admit();
 
-  void take(const Greeting& greeting, Clock::time_point now);
+  // Its sender will have greeted again within `patience`, if it is still waiting.
+  void take(const Greeting& greeting, Clock::time_point now, Clock::duration patience);
   // Returns whether the inbox may have changed.
   bool take(Immediate immediate, Clock::time_point now);
 
   [[nodiscard]] bool has_work() const { return !is_over() && (greets_ || channel_.has_work()); }
   // Returns whether it has posted anything.
   bool send();
-  // A heartbeat, or a greeting until the peer has answered.
-  void beat();
+  // Or greets again, if the peer has never answered.
+  void ping(Clock::time_point now);
   void look_after(Clock::time_point now);
 
  private:

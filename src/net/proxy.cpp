@@ -12,6 +12,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kHeartbeat = 100ms;
+constexpr std::size_t kPingsABeat = 8;
 // Closing gives up on a silent peer after this long.
 constexpr auto kLongSilence = 3s;
 
@@ -33,6 +34,7 @@ Proxy::Proxy(i32 rank, std::unique_ptr<Wire> wire, const std::vector<Remote>& re
   lines_.reserve(remotes.size());
   for (const Remote& remote : remotes)
     by_rank_[remote.rank] = &lines_.emplace_back(rank, remote.rank, *wire_, remote.berth, hooks);
+  turns_.fill(rank);
   queue_.proxy = this;
   queue_.rouse = [](void* proxy) {
     static_cast<Proxy*>(proxy)->nudged_ = true;
@@ -103,11 +105,14 @@ bool Proxy::admit(i32 rank) {
   return admitted_;
 }
 
-void Proxy::await_news_of(i32 rank) const {
+void Proxy::await_news_of(i32 rank) {
   std::unique_lock lock(mutex_);
+  to_ping_ = rank;
+  has_orders_ = true;
+  rouse();
   const Vitals& vitals = vitals_[rank];
   const Clock::time_point asked = Clock::now();
-  changed_.wait_until(lock, vitals.heard.value_or(asked) + 2 * Vitals::kSilence,
+  changed_.wait_until(lock, vitals.asked.value_or(asked) + 2 * Vitals::kSilence,
                       [&] { return vitals.heard > asked || !vitals.end.empty(); });
 }
 
@@ -179,7 +184,8 @@ void Proxy::land(u32 word) {
   Line* const line = immediate.source < std::ssize(by_rank_) ? by_rank_[immediate.source] : nullptr;
   if (line == nullptr) return;
   if (immediate.kind == Immediate::greeting) {
-    line->take(Greeting(porch_[immediate.source]), now_);  // a copy, since another may be landing
+    const auto round = kHeartbeat * (porch_.size() / kPingsABeat);
+    line->take(Greeting(porch_[immediate.source]), now_, 1s + round);  // a copy, since another may be landing
   } else {
     if (!line->vitals().heard) next_chores_ = now_;  // Set-up waits for the first.
     flags_set_ |= line->take(immediate, now_);
@@ -203,6 +209,21 @@ bool Proxy::send() {
   return posted;
 }
 
+// A beat costs the same in a group of any size. Ranks start at different lines, so each is pinged by some
+// others in every beat, and what those find spreads through the calls.
+void Proxy::beat() {
+  next_beat_ = now_ + kHeartbeat;
+  for (const bool again : {true, false}) {
+    std::size_t& turn = turns_.at(again ? 1 : 0);
+    for (std::size_t seen = 0, pings = 0; seen < lines_.size() && pings < kPingsABeat; ++seen) {
+      Line& line = lines_[++turn % lines_.size()];
+      if (line.is_over() || line.is_awaited() != again) continue;
+      ++pings;
+      if (again || line.vitals().heard < now_ - kHeartbeat / 2) line.ping(now_);
+    }
+  }
+}
+
 void Proxy::keep_house() {
   const std::lock_guard lock(mutex_);
   has_orders_ = false;
@@ -210,8 +231,9 @@ void Proxy::keep_house() {
   for (const core::Parcel& parcel : std::exchange(from_host_, {})) route(parcel);
   if (to_admit_ >= 0) admitted_ = by_rank_[std::exchange(to_admit_, -1)]->admit();
 
-  const bool beats = now_ >= next_beat_;
-  if (beats) next_beat_ = now_ + kHeartbeat;
+  if (to_ping_ >= 0) by_rank_[std::exchange(to_ping_, -1)]->ping(now_);
+  if (now_ >= next_beat_) beat();
+
   const bool flushes = flushes_done_ != flushes_asked_;
   bool flushed = true;
   i32 unflushed = -1;
@@ -225,7 +247,6 @@ void Proxy::keep_house() {
     const bool owed =
         !channel.is_flushed() && heard && now_ - std::max(*heard, flush_asked_) < flush_patience_;
     flushed &= !owed;
-    if (beats) line.beat();
     if (channel.owes_receipt()) channel.say(Immediate::receipt);
     if (flushes && owed) channel.say(Immediate::ping);
     if (leaving_ && heard && !said_farewell_) channel.say(Immediate::farewell);

@@ -43,8 +43,8 @@ class Proxy {
   [[nodiscard]] Vitals vitals(i32 rank) const;
   // Gives the rank to the replacement that is waiting, if one is. What was posted for the old one is dropped.
   bool admit(i32 rank);
-  // Until its next heartbeat, or for as long as it takes to find it dead.
-  void await_news_of(i32 rank) const;
+  // Pings it, and waits for the answer or for as long as it takes to find it dead.
+  void await_news_of(i32 rank);
 
  private:
   void serve();
@@ -54,6 +54,7 @@ class Proxy {
   void land(u32 word);
   bool send();
   void attend(Line& line);
+  void beat();
   void keep_house();
   void rest();
   void rouse();
@@ -68,6 +69,8 @@ class Proxy {
   std::vector<Line*> by_rank_;
   std::vector<Line*> busy_;
   std::vector<bool> is_busy_;  // by rank
+  // Among the lines: the last that was pinged afresh, and the last that was pinged again.
+  std::array<std::size_t, 2> turns_{};
   u64 taken_ = 0;
   bool flags_set_ = false;
   bool said_farewell_ = false;
@@ -82,9 +85,10 @@ class Proxy {
   std::atomic<bool> has_orders_ = false;
 
   mutable std::mutex mutex_;
-  mutable std::condition_variable changed_;
+  std::condition_variable changed_;
   std::vector<Vitals> vitals_;  // by rank, as of the last chores
   std::vector<core::Parcel> from_host_;
+  i32 to_ping_ = -1;
   i32 to_admit_ = -1;
   bool admitted_ = false;
   u64 flushes_asked_ = 0;

@@ -15,8 +15,7 @@ struct Condition {
 class Lookout {
  public:
   // Build it while all ranks are still in set-up. `proxy` is null if the group has one node.
-  Lookout(const Roster& roster, i32 rank, const net::Proxy* proxy)
-      : roster_(&roster), rank_(rank), proxy_(proxy) {
+  Lookout(const Roster& roster, i32 rank, net::Proxy* proxy) : roster_(&roster), rank_(rank), proxy_(proxy) {
     for (i32 peer = 0; peer < roster.ranks(); ++peer)
       processes_.push_back(is_remote(peer) ? os::Process() : roster.process_of(roster[peer].process));
   }
@@ -31,7 +30,7 @@ class Lookout {
     return {health.liveness, std::move(node), std::move(health.detail)};
   }
 
-  // A rank's own node may have told of its death before its heartbeat is missed here.
+  // Another rank may have told of its death before it is missed here.
   void await_news_of(i32 rank) const {
     if (is_remote(rank)) proxy_->await_news_of(rank);
   }
@@ -44,7 +43,7 @@ class Lookout {
 
   const Roster* roster_;
   i32 rank_;
-  const net::Proxy* proxy_;
+  net::Proxy* proxy_;
   std::vector<os::Process> processes_;
 };
 
