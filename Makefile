@@ -10,7 +10,7 @@ PYTHON ?= $(VENV)/bin/python
 CTEST = ctest --output-on-failure --no-tests=error
 PYTEST = env PYTHONPATH=$(abspath $(BUILD))/site $(PYTHON) -m pytest
 
-.PHONY: build python run test test-nodes test-gpu test-clients test-package test-model memcheck tsan asan lint format install clean
+.PHONY: build python run test test-nodes test-scale test-gpu test-clients test-package test-model memcheck tsan asan lint format install clean
 
 build:
 	@tools/install-packages build
@@ -40,11 +40,16 @@ test: python
 
 # The suite again, between nodes of 1, 2 and 3 ranks: on loopback, in network namespaces, and with writes reordered.
 # In the namespaces, one test cuts a link and another counts its bytes, so they run one at a time.
-NODE_TESTS = $(CTEST) --test-dir $(BUILD) -R '^Cpu/(Suite\..*|Large\.WireBytes.*)/processes'
+NODE_TESTS = $(CTEST) --test-dir $(BUILD) -R '^Cpu/(Suite\..*|Large\.(WireBytes|TheModel).*)/processes'
 test-nodes: build
 	FERRY_TEST_NODE_SIZE=1 $(NODE_TESTS) --parallel 2
 	FERRY_TEST_NODE_SIZE=2 FERRY_TEST_NAMESPACES=1 tools/with-nodes 8 $(NODE_TESTS)
 	FERRY_TEST_NODE_SIZE=3 FERRY_TEST_REORDER=1 $(NODE_TESTS) --parallel 2
+
+# 256 ranks on 32 nodes. It takes 14 GB of memory.
+test-scale: build
+	FERRY_TEST_RANKS=256 FERRY_TEST_NODE_SIZE=8 FERRY_TEST_NAMESPACES=1 tools/with-nodes 32 \
+	  $(BUILD)/ferry-tests --gtest_filter='Cpu/Large.TheModelOfScale*/processes'
 
 test-gpu: python
 	FERRY_REQUIRE_GPU=1 tools/share-gpu $(CTEST) --test-dir $(BUILD) -R '^Cuda/'

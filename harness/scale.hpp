@@ -50,6 +50,9 @@ struct Cluster {
            kSmallWrite * 4 * strangers();
   }
 
+  // At most, whatever the ranks do: 80 pings, their answers, and the packets of both.
+  static constexpr double kPingBytesASecond = 80 * 350;
+
   [[nodiscard]] double device_memory() const {
     const double chute = std::min(ring(), std::clamp(ring() / 8, 65536.0, 524288.0)) + ring() / 16;
     const double chutes = strangers() + std::ceil(strangers() / node_size) * node_size;

@@ -38,7 +38,9 @@ TEST_P(Large, TheModelOfScaleMatchesTheCounters) {
     r.options.timeout = std::chrono::minutes(5);
     Group group = r.group();
     Trial trial(scenario, group, *r.machine);
+    const auto start = std::chrono::steady_clock::now();
     const std::int64_t on_wire = bytes_sent_by_node(r, [&] { trial.round_trip(r.launch()); });
+    const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
 
     double rows = 0;
     double messages = 0;
@@ -46,16 +48,20 @@ TEST_P(Large, TheModelOfScaleMatchesTheCounters) {
       rows += r.is_remote(peer++) ? static_cast<double>(traffic.sent) : 0;
       messages += static_cast<double>(traffic.messages);
     }
-    const auto compare = [&](const char* what, double mine, double predicted, double tolerance) {
+    const auto compare = [&](const char* what, double mine, double predicted, double tolerance,
+                             double more = 0) {
       const std::vector<double> all = harness::gather(r.membership, mine);
       if (r.rank != 0) return;
       const double mean = std::reduce(all.begin(), all.end()) / ranks;
       fmt::print("{}: {:.0f} a rank, and {:.0f} in the model\n", what, mean, predicted);
-      EXPECT_NEAR(mean / predicted, 1, tolerance) << what;
+      EXPECT_GE(mean, predicted * (1 - tolerance)) << what;
+      EXPECT_LE(mean, predicted * (1 + tolerance) + more) << what;
     };
+    if (r.rank == 0) fmt::print("{} ranks took {:.0f} s\n", ranks, time.count());
     compare("bytes of rows", rows, cluster.row_traffic(), 0.02);
     compare("messages", messages, cluster.messages(), 0.05);
-    compare("bytes on the interface", static_cast<double>(on_wire) / node_size(), cluster.all_traffic(), 0.1);
+    compare("bytes on the interface", static_cast<double>(on_wire) / node_size(), cluster.all_traffic(), 0.05,
+            time.count() * harness::Cluster::kPingBytesASecond);
     compare("bytes of memory", static_cast<double>(group.memory().staging),
             cluster.device_memory() + cluster.host_memory(), 0.03);
   });
