@@ -201,6 +201,42 @@ TEST_P(Suite, ARankThatWakesAfterItHasBeenReplacedDoesNoHarm) {
   }));
 }
 
+TEST_P(Suite, AReplacementAwayFromItsNodeIsLetInByNoOne) {
+  if (!in_namespaces() || node_size() < 2)
+    GTEST_SKIP() << "it needs FERRY_TEST_NAMESPACES, and nodes of several ranks";
+  const auto masked = shared_with_ranks<std::atomic<bool>>();
+  const int ranks = node_size() + 1;
+  const Cast cast(ranks);
+  EXPECT_TRUE(cast.run(GetParam().device, 1, [&](Rank& r) {
+    if (r.rank == ranks) {
+      wait_until([&] { return masked->load(); });
+      cast.replace(r, 1);
+      r.move_to(2);
+      r.options.timeout = 4s;
+      const auto entry = r.membership.store.get("ferry-rank-1");
+      EXPECT_THAT([&] { masking_group(r); }, ThrowsMessage<Timeout>(HasSubstr("shares a node with rank 1")));
+      EXPECT_EQ(r.membership.store.get("ferry-rank-1"), entry);
+      return;
+    }
+    Group group = masking_group(r);
+    Trial trial(scattered(std::vector(ranks, 20), 6, 3), group, *r.machine);
+    r.barrier();
+    if (r.rank == 1) ::kill(::getpid(), SIGKILL);
+    trial.expect(1, Fate::absent);
+    trial.round_trip(r.launch());
+    if (r.rank == ranks - 1) {
+      *masked = true;
+      wait_until([&] { return group.members()[1].rejoining; });
+    }
+    group.barrier(r.launch());
+    group.set_timeout(2s);
+    group.rejoin(std::array{1});
+    EXPECT_THAT(r.log(), HasSubstr("rank 1 did not come"));
+    group.set_timeout(30s);
+    trial.round_trip(r.launch());
+  }));
+}
+
 // In the caller's namespace.
 void set_link(const char* state) {
   // NOLINTNEXTLINE(cert-env33-c, concurrency-mt-unsafe): the command is fixed, and one thread runs it

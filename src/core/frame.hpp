@@ -9,11 +9,11 @@
 //   await_launch_before() for a launch that may start before the last has ended
 //   fill(bytes, value, n) sets memory together
 //   tables()              memory of the crew's own, of `table_bytes(call)`
-//   plan(call, frame)     fills the plan and its crossings and, in block 0, the ledger's counts: see
-//   dispatch.hpp staff(duty)           how many agents the grid gives to each role work<Sender,
-//   Receiver>(call, frame, duty)   runs the roles on its agents, between barriers Lanes                 the
-//   lanes of its agents, for code that needs nothing else of one Idler                 pause(), reset() and
-//   now_ns() for a thread that waits; wake(window) rouses a peer's
+//   plan(call, frame)     fills the plan, its crossings and, in block 0, the ledger's counts
+//   staff(duty)           how many agents the grid gives to each role
+//   work<Sender, Receiver>(call, frame, duty)   runs the roles on its agents, between barriers
+//   Lanes                 the lanes of its agents, for code that needs nothing else of one
+//   Idler                 pause(), reset() and now_ns() for a thread that waits; wake(window) rouses a peer's
 //
 // An *agent* is a warp, or a CPU thread again. Its lanes supply kLanes, lane(), sync(), vote(bool),
 // alike(key) and two hints: prefetch_word(address) for a word that is needed later, and fetch_word for one

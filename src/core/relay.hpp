@@ -96,7 +96,7 @@ FERRY_HD Track chute(const Lane& lane, i32 source, i32 member, bool as_gateway) 
   };
   byte* const lower = end_at(member, place);
   byte* const upper =
-      end_at(gateway, lane.ranks - map.neighbors + place - place % map.neighbors + map.ranks[member].place);
+      end_at(gateway, lane.layout.chute_from_gateway(place, map.ranks[member].place, map.neighbors));
   return as_gateway ? Track{upper, lower, member, Way::relayed} : Track{lower, upper, gateway, Way::relayed};
 }
 

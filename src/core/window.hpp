@@ -100,12 +100,16 @@ class WindowLayout {
   // Where the boxes of the node's rank number `place` start.
   [[nodiscard]] i64 boxes_of(i32 place, i32 lanes) const { return kLine + i64{place} * lanes * bytes_; }
 
-  // Where calls are relayed, chutes follow the boxes: one for each rank of another node, and then for each
-  // rank whose gateway this one is, one for each rank of the node. A chute is the last part of a box, with a
-  // shorter ring. This returns where that box would start.
+  // Where calls are relayed, chutes follow the boxes. A chute is the last part of a box, with a shorter ring,
+  // and this returns where that box would start.
   [[nodiscard]] FERRY_HD i64 chute(i32 index, i32 neighbors, i32 lanes, i32 lane) const {
     const i64 bytes = ring_ - filled_ + chute_ring_bytes();
     return kLine + i64{neighbors} * lanes * bytes_ + (i64{index} * lanes + lane) * bytes - filled_;
+  }
+  // The first chutes end here, one for each rank of another node. Those that start here follow: for each rank
+  // whose gateway this one is, one for each `member` of the node. Both go by `Whereabouts::place`.
+  [[nodiscard]] FERRY_HD i32 chute_from_gateway(i32 source, i32 member, i32 neighbors) const {
+    return ranks_ - neighbors + source - source % neighbors + member;
   }
   [[nodiscard]] FERRY_HD i64 chute_ring_bytes() const {
     constexpr i64 kLeast = 2 * kMinRingBytes;  // two of the largest slots
@@ -113,8 +117,9 @@ class WindowLayout {
     return std::min(ring_bytes_, std::clamp(ring_bytes_ / 8 / kLine * kLine, kLeast, kMost));
   }
   [[nodiscard]] i64 window_bytes(i32 neighbors, i32 lanes) const {
-    const i32 strangers = max_itineraries_ > 0 && neighbors > 1 ? ranks_ - neighbors : 0;
-    return chute(strangers + round_up(strangers, neighbors), neighbors, lanes, 0) + filled_;
+    if (max_itineraries_ == 0 || neighbors == 1) return boxes_of(neighbors, lanes);
+    const i32 last = chute_from_gateway(ranks_ - neighbors - 1, neighbors - 1, neighbors);
+    return chute(last + 1, neighbors, lanes, 0) + filled_;
   }
 
   [[nodiscard]] FERRY_HD static u64& milestone(byte* box, Milestone which) {

@@ -36,30 +36,35 @@ void Line::turn_to(const Address& address) {
   wire_->connect(peer_, address);
   address_ = address;
   greets_ = true;
+  insists_until_ = Clock::now() + std::chrono::seconds(30);
 }
 
 bool Line::admit() try {
   if (!vitals_.has_replacement()) return false;
   meet(knock_.from);
-  take(knock_, Clock::now(), {});
+  open(knock_);
   return true;
 } catch (const SystemError& error) {
   vitals_.end = error.what();
   return false;
 }
 
-void Line::take(const Greeting& greeting, Clock::time_point now, Clock::duration patience) try {
-  if (greeting.from.life != address_.life) {
-    if (channel_.is_open() || vitals_.heard || is_over()) {
-      knock_ = greeting;
-      vitals_.knock_ends = now + patience;
-      if (vitals_.heard) ping(now);
-      return;
-    }
-    turn_to(greeting.from);  // This rank is a replacement, and so is that one.
-  }
+void Line::open(const Greeting& greeting) {
   channel_.open(greeting.berth, greeting.tenancy);
   channel_.say(Immediate::receipt);
+  vitals_.asked.reset();
+}
+
+void Line::hear(const Greeting& greeting, Clock::time_point expiry) try {
+  const bool is_new = greeting.from.life != address_.life;
+  if (!channel_.is_open() && !(is_new && (vitals_.heard || is_over()))) {
+    if (is_new) turn_to(greeting.from);  // This rank is a replacement, and so is that one.
+    open(greeting);
+  } else if (is_new) {
+    knock_ = greeting;
+    vitals_.knock_ends = expiry;
+    ping(Clock::now());
+  }
 } catch (const SystemError& error) {
   vitals_.end = error.what();
 }
@@ -79,7 +84,8 @@ bool Line::send() {
   const bool greeted =
       greets_ && wire_->write({peer_, berth_.greeting(), address_.porch, me_ * sizeof(Greeting),
                                sizeof(Greeting), Immediate{me_, Immediate::greeting, 0}.word()});
-  // Where no one listens, one try for each ping is enough.
+  if (greeted) insists_until_ = {};
+  // Where no one may be listening, it does not try at every turn.
   if (greets_ && (greeted || wire_->fault(peer_))) greets_ = false;
   return channel_.send(*wire_) || greeted;
 }
@@ -91,8 +97,12 @@ void Line::ping(Clock::time_point now) {
 }
 
 void Line::look_after(Clock::time_point now) {
-  if (!vitals_.heard || is_over()) return;
+  greets_ |= now < insists_until_;
+  if (!channel_.is_open() || is_over()) return;
+  // A batch asks for a receipt as a ping does.
+  if (!channel_.is_flushed()) vitals_.asked = vitals_.asked.value_or(now);
   const std::optional<Fault> fault = wire_->fault(peer_);
+  if (fault && vitals_.asked) channel_.say(Immediate::ping);  // Only a write that succeeds clears it.
   // What it sent last may still be landing, so even a final fault gets a second look.
   const bool final = fault && fault->final && std::exchange(doubted_, true);
   if (final || (fault && vitals_.is_silent(now))) vitals_.end = fault->reason;

@@ -48,8 +48,8 @@ class Line {
   // The same with a replacement, if one is waiting.
   bool admit();
 
-  // Its sender will have greeted again within `patience`, if it is still waiting.
-  void take(const Greeting& greeting, Clock::time_point now, Clock::duration patience);
+  // If it is a replacement's, it counts until `expiry`.
+  void hear(const Greeting& greeting, Clock::time_point expiry);
   // Returns whether the inbox may have changed.
   bool take(Immediate immediate, Clock::time_point now);
 
@@ -62,6 +62,7 @@ class Line {
 
  private:
   void turn_to(const Address& address);
+  void open(const Greeting& greeting);
 
   i32 me_;
   i32 peer_;
@@ -73,6 +74,7 @@ class Line {
   Address address_;
   Greeting knock_;
   u32 tenancy_ = 0;
+  Clock::time_point insists_until_;  // on its first greeting, which waits for a connection
   bool greets_ = false;
   bool doubted_ = false;
 };

@@ -29,12 +29,13 @@ Proxy::Proxy(i32 rank, std::unique_ptr<Wire> wire, const std::vector<Remote>& re
       berth_bytes_(Berth::bytes(remotes.front().berth.box_bytes)),
       by_rank_(porch.size()),
       is_busy_(porch.size()),
+      next_fresh_(rank),
+      next_awaited_(rank),
       bell_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event"),
       vitals_(porch.size()) {
   lines_.reserve(remotes.size());
   for (const Remote& remote : remotes)
     by_rank_[remote.rank] = &lines_.emplace_back(rank, remote.rank, *wire_, remote.berth, hooks);
-  turns_.fill(rank);
   queue_.proxy = this;
   queue_.rouse = [](void* proxy) {
     static_cast<Proxy*>(proxy)->nudged_ = true;
@@ -185,7 +186,8 @@ void Proxy::land(u32 word) {
   if (line == nullptr) return;
   if (immediate.kind == Immediate::greeting) {
     const auto round = kHeartbeat * (porch_.size() / kPingsABeat);
-    line->take(Greeting(porch_[immediate.source]), now_, 1s + round);  // a copy, since another may be landing
+    line->hear(Greeting(porch_[immediate.source]),
+               now_ + 1s + round);  // a copy, since another may be landing
   } else {
     if (!line->vitals().heard) next_chores_ = now_;  // Set-up waits for the first.
     flags_set_ |= line->take(immediate, now_);
@@ -213,15 +215,18 @@ bool Proxy::send() {
 // others in every beat, and what those find spreads through the calls.
 void Proxy::beat() {
   next_beat_ = now_ + kHeartbeat;
-  for (const bool again : {true, false}) {
-    std::size_t& turn = turns_.at(again ? 1 : 0);
+  const auto ping_in_turn = [&](std::size_t& turn, auto is_due) {
     for (std::size_t seen = 0, pings = 0; seen < lines_.size() && pings < kPingsABeat; ++seen) {
-      Line& line = lines_[++turn % lines_.size()];
-      if (line.is_over() || line.is_awaited() != again) continue;
+      Line& line = lines_[turn++ % lines_.size()];
+      if (line.is_over() || !is_due(line)) continue;
+      line.ping(now_);
       ++pings;
-      if (again || line.vitals().heard < now_ - kHeartbeat / 2) line.ping(now_);
     }
-  }
+  };
+  ping_in_turn(next_awaited_, [](const Line& line) { return line.is_awaited(); });
+  ping_in_turn(next_fresh_, [&](const Line& line) {
+    return !line.is_awaited() && line.vitals().heard < now_ - kHeartbeat / 2;
+  });
 }
 
 void Proxy::keep_house() {

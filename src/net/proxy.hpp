@@ -69,8 +69,9 @@ class Proxy {
   std::vector<Line*> by_rank_;
   std::vector<Line*> busy_;
   std::vector<bool> is_busy_;  // by rank
-  // Among the lines: the last that was pinged afresh, and the last that was pinged again.
-  std::array<std::size_t, 2> turns_{};
+  // The next lines to ping: among those that owe no answer, and those that do.
+  std::size_t next_fresh_;
+  std::size_t next_awaited_;
   u64 taken_ = 0;
   bool flags_set_ = false;
   bool said_farewell_ = false;

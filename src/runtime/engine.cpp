@@ -4,7 +4,6 @@
 
 #include "runtime/environment.hpp"
 #include "runtime/messages.hpp"
-#include "runtime/register.hpp"
 
 namespace ferry::runtime {
 namespace {
@@ -90,6 +89,7 @@ void Engine::connect_as_replacement(Roster::Card card) {
         rank());
   }
   // Each of two replacements writes before it reads, so at least one finds the other.
+  replaced_ = lost;
   register_self();
   const std::vector<Registration> latest = registrations(membership_);
   for (i32 peer = 0; peer < ranks(); ++peer) {
@@ -97,6 +97,16 @@ void Engine::connect_as_replacement(Roster::Card card) {
   }
   if (network_) network_->start(introductions_of(latest));
   eras_.newcomer = true;
+}
+
+void Engine::withdraw() noexcept try {
+  if (replaced_ && door_ && registrations(membership_)[rank()].door.name == door_->contact().name)
+    register_rank(membership_, *replaced_);
+} catch (...) {  // NOLINT(bugprone-empty-catch): why it was not let in matters more
+}
+
+bool Engine::is_elsewhere(i32 rank) const {
+  return !reaches(rank) && !(*roster_)[rank].process.is_beside((*roster_)[this->rank()].process);
 }
 
 void Engine::equip() {

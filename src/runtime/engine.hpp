@@ -5,6 +5,7 @@
 #include "runtime/lanes.hpp"
 #include "runtime/network.hpp"
 #include "runtime/pool.hpp"
+#include "runtime/register.hpp"
 #include "runtime/watchdog.hpp"
 
 namespace ferry::runtime {
@@ -58,6 +59,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   [[nodiscard]] const Eras& eras() const { return eras_; }
   [[nodiscard]] bool reaches(i32 rank) const { return is_remote(rank) || fabric_->reaches(rank); }
+  // It is of this node, and was last known to be where this rank is not.
+  [[nodiscard]] bool is_elsewhere(i32 rank) const;
+  // A replacement that is not let in gives its entry in the store back, since the old process may be alive.
+  void withdraw() noexcept;
   [[nodiscard]] bool has_replacement(i32 rank) const;
   // These two need the device to be idle. Gives a rank to its replacement, if one has come.
   bool admit(i32 rank);
@@ -92,6 +97,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::optional<Fabric> fabric_;
   std::optional<Network> network_;
   std::optional<Door> door_;
+  std::optional<Registration> replaced_;
   Eras eras_;
   std::atomic<bool> send_has_waited_ = false;
   i32 sharing_ = 1;

@@ -33,7 +33,12 @@ Group::Group(Membership membership, GroupOptions options) {
   const bool replaces = membership.replaces;
   engine_ =
       std::make_shared<runtime::Engine>(std::move(membership), std::move(options), backend::make_backend);
-  if (replaces) rejoin(std::array{rank()});
+  try {
+    if (replaces) rejoin(std::array{rank()});
+  } catch (...) {
+    engine_->withdraw();
+    throw;
+  }
 }
 
 Group& Group::operator=(Group&& other) noexcept = default;

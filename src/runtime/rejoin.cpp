@@ -94,8 +94,18 @@ class Rejoiner {
         awaited.push_back(rank);
       }
     }
-    if (news) publish();
+    // A replacement in the wrong place must not be let in by the other nodes alone.
+    unpublished_ |= news;
+    if (neighbor_elsewhere() < 0 && std::exchange(unpublished_, false)) publish();
     return awaited;
+  }
+
+  // Or -1.
+  [[nodiscard]] i32 neighbor_elsewhere() const {
+    for (i32 rank = 0; rank < engine_.ranks(); ++rank) {
+      if (outsider_ && !out_[rank] && engine_.is_elsewhere(rank)) return rank;
+    }
+    return -1;
   }
 
   [[nodiscard]] Mark mark() const { return Mark::of(era_ * core::kCallsAnEra, 0); }
@@ -190,6 +200,13 @@ class Rejoiner {
 
   [[noreturn]] void give_up(i32 awaited) const {
     tell_all(Word::wish, 0);
+    if (const i32 neighbor = neighbor_elsewhere(); neighbor >= 0) {
+      throw Timeout(
+          fmt::format("ferry: rank {0}: rejoin timed out: rank {1} shares a node with rank {0}, and is on "
+                      "another machine or in another network namespace; FATAL until both run in one place",
+                      me_, neighbor),
+          neighbor);
+    }
     throw Timeout(
         fmt::format("ferry: rank {0}: rejoin timed out: rank {1} did not let rank {0} in within {2:g} s; "
                     "FATAL until every rank that is in has called rejoin for it",
@@ -204,6 +221,7 @@ class Rejoiner {
   std::vector<bool> out_;  // the new mask
   bool outsider_ = false;
   bool on_trial_ = false;
+  bool unpublished_ = false;
   u64 era_ = 0;
 };
 
