@@ -1,6 +1,7 @@
 # The tests of the parts link these objects. Everything else links the shared library.
 add_library(ferry_objects OBJECT
   cpu/backend.cpp
+  cpu/copy.cpp
   cpu/sum.cpp
   net/channel.cpp
   net/endpoint.cpp
@@ -33,8 +34,8 @@ add_library(ferry_objects OBJECT
   runtime/timeouts.cpp
   runtime/turn.cpp
   runtime/watchdog.cpp)
-# Highway includes it again for each instruction set.
-set_source_files_properties(cpu/sum.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# Highway includes these again for each instruction set.
+set_source_files_properties(cpu/copy.cpp cpu/sum.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(ferry_objects PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ferry_objects PUBLIC fmt::fmt hwy::hwy nlohmann_json::nlohmann_json Threads::Threads
                                            fabric_headers ${CMAKE_DL_LIBS})

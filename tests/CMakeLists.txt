@@ -34,6 +34,9 @@ add_executable(ferry-unit-tests
   unit/setup_test.cpp
   unit/sum_test.cpp
   unit/wire_test.cpp)
+if(FERRY_HAS_CUDA)
+  target_sources(ferry-unit-tests PRIVATE unit/geometry_test.cpp)
+endif()
 target_link_libraries(ferry-unit-tests PRIVATE ferry_objects ferry_harness GTest::gmock GTest::gtest_main)
 gtest_discover_tests(ferry-unit-tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 900)
 

@@ -112,16 +112,22 @@ class Scatter {
     const Shape& shape = call_.header.shape;
     if (agent_.lane() == 0) note().head() = {item.token};
 
-    const Format::Span scales = call_.format.scales_of(item.piece);
-    with_word(shape.scale_size, [&]<class Word>(Word) {
-      for (const i32 i : by_lane(agent_, call_.scales ? scales.size : 0)) {
-        note().template scales<Word>()[i] = call_.scales.at<Word>(item.token, scales.first + i);
-      }
-    });
+    if (call_.scales) note_scales(item);
     legs_.set(pack(
         agent_, shape.picks, 0, [&](i32 k) { return note_pick(item.token, k); },
         [](const Pick& pick) { return pick.last != 0; },
         [&](i32 k, const Pick& pick, i32 place) { legs_.data()[place] = leg_of(k, pick, item.piece); }));
+  }
+
+  FERRY_HD void note_scales(Item item) {
+    const Format::Span scales = call_.format.scales_of(item.piece);
+    const i32 size = call_.header.shape.scale_size;
+    const Input from{call_.scales.address(item.token, scales.first), 0, call_.scales.column_stride};
+    if (copy_at_once(from, {note().template scales<byte>(), 0, size}, scales.size, size)) return;
+    with_word(size, [&]<class Word>(Word) {
+      for (const i32 i : by_lane(agent_, scales.size))
+        note().template scales<Word>()[i] = from.at<Word>(0, i);
+    });
   }
 
   FERRY_HD Pick note_pick(i32 token, i32 k) {

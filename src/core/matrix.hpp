@@ -1,6 +1,7 @@
 // Strided arrays as the protocol sees them. Strides count bytes, and offsets are 64-bit.
 #pragma once
 
+#include <cstring>
 #include <type_traits>
 
 #include "core/loops.hpp"
@@ -72,9 +73,22 @@ FERRY_HD auto with_float(Type type, Use use) {
   return use.template operator()<Type::float32>();
 }
 
+// A CPU copies elements that lie side by side in one go. Returns whether it has.
+FERRY_HD bool copy_at_once([[maybe_unused]] Input from, [[maybe_unused]] Output to,
+                           [[maybe_unused]] i32 count, [[maybe_unused]] i32 size) {
+#ifndef __CUDA_ARCH__
+  if (count > 0 && from.column_stride == size && to.column_stride == size) {
+    std::memcpy(to.data, from.data, i64{count} * size);
+    return true;
+  }
+#endif
+  return false;
+}
+
 // An agent copies the first `count` elements of a row, each of `size` bytes.
 template <class Agent>
 FERRY_HD void copy_words(const Agent& agent, Input from, Output to, i32 count, i32 size) {
+  if (copy_at_once(from, to, count, size)) return;
   with_word(size, [&]<class Word>(Word) {
     for (const i32 i : by_lane(agent, count)) store_streaming(to.at<Word>(0, i), from.at<Word>(0, i));
   });

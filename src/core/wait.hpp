@@ -98,6 +98,14 @@ FERRY_HD bool await_blocks(Crew& crew, const Frame& frame, u32& counter, u32 blo
   return !crew.any(!ok);
 }
 
+// Returns whether the role has moved.
+template <i32 kSteps, class Role>
+FERRY_HD bool take_turn(Role& role) {
+  i32 steps = 0;
+  while (steps < kSteps && !role.done() && role.step()) ++steps;
+  return steps > 0;
+}
+
 // An agent steps its roles in turn until all are done. No step blocks, so one thread can play both.
 template <class Agent, class... Roles>
 FERRY_HD void play(Agent& agent, const Frame& frame, Roles&&... roles) {
@@ -107,7 +115,7 @@ FERRY_HD void play(Agent& agent, const Frame& frame, Roles&&... roles) {
   };
   for (bool progress = false; (!roles.done() || ...);) {
     const bool before = std::exchange(progress, false);
-    ((progress |= !roles.done() && roles.step()), ...);
+    ((progress |= take_turn<Agent::kStepsATurn>(roles)), ...);
     if (before && !progress) hand_over();
     if (progress) {
       patience.reset();

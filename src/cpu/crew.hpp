@@ -8,7 +8,9 @@
 
 #include "core/dispatch.hpp"
 #include "cpu/cast.hpp"
+#include "cpu/copy.hpp"
 #include "cpu/idler.hpp"
+#include "cpu/plan.hpp"
 #include "cpu/porter.hpp"
 #include "cpu/sum.hpp"
 
@@ -44,17 +46,21 @@ class Mover {
 
   void store(byte* row, i32 bytes) const {
     if (row_ != nullptr) {
-      std::memcpy(row, row_, bytes);
+      copy(row_, {&row, 1}, bytes);
     } else {
       cpu::sum(terms_, row, bytes, type_);
     }
   }
 
-  void store(const core::Leg* legs, i32 count, i32 bytes, i32 note_bytes) const {
+  void store(const core::Leg* legs, i32 count, i32 bytes, i32 note_bytes) {
+    std::size_t places = 0;
     for (const core::Leg& leg : std::span(legs, count)) {
-      if (leg.row != nullptr) store(leg.row, bytes);
       if (leg.note != nullptr && note_bytes > 0) std::memcpy(leg.note, note_, note_bytes);
+      if (leg.row != nullptr) places_[places++] = leg.row;
     }
+    const std::span rows(places_.data(), places);
+    if (row_ != nullptr) return copy(row_, rows, bytes);
+    for (byte* const row : rows) store(row, bytes);
   }
 
   static void credit(u64& flag, u64 value) { core::store_release(flag, value); }
@@ -75,6 +81,7 @@ class Mover {
 
   byte* note_;
   byte* buffer_;
+  std::array<byte*, kMaxPicks> places_{};
   std::vector<core::Term> node_sums_;
   const byte* row_ = nullptr;
   std::span<const core::Term> terms_;
@@ -97,6 +104,8 @@ class Scratch {
 class Agent : public OneLane {
  public:
   using Idler = cpu::Idler;
+  // A line of flags then changes cores once for all that it holds.
+  static constexpr i32 kStepsATurn = 8;
 
   Agent(const core::Call& call, i32 streams)
       : desk_memory_(core::Desk::bytes(call.legs(), streams)),
@@ -146,23 +155,7 @@ class Crew {
 
   // One thread plans: a pick takes nanoseconds, and its row microseconds.
   [[nodiscard]] core::Planned plan(const core::DispatchCall& call, const core::Frame& /*frame*/) const {
-    core::Planned planned{.ok = true, .blocks = 1, .bad_pick = core::kNoBadPick};
-    if (block_ != 0) return planned;
-    const core::PickReader& reader = call.reader;
-    const core::Counts counts = call.ledger.sent();
-    std::fill_n(counts.words, call.keys(), 0);
-    for (i32 token = 0, index = 0; token < call.header.tokens; ++token) {
-      for (i32 k = 0; k < reader.picks; ++k, ++index) {
-        core::Pick pick = reader.read(token, k);
-        if (pick.valid()) counts.number(pick);
-        if (reader.is_bad(reader.id(token, k))) planned.bad_pick = std::min(planned.bad_pick, index);
-        call.plan[index] = pick;
-        if (!call.lane.relays()) continue;
-        const i32 gateway = core::gateway_of(call, pick, token, k);
-        call.crossings[index] = gateway == core::kNoRank ? -1 : counts.tokens_via(gateway, reader.experts)++;
-      }
-    }
-    return planned;
+    return {.ok = true, .blocks = 1, .bad_pick = block_ == 0 ? cpu::plan(call) : core::kNoBadPick};
   }
 
   [[nodiscard]] core::Staff staff(core::Duty duty) const {

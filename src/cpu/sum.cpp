@@ -1,5 +1,6 @@
 #include "cpu/sum.hpp"
 
+#include "cpu/copy.hpp"
 #include "cpu/scalar.hpp"
 
 // Highway compiles the rest of this file once for each instruction set, and picks one at run time.
@@ -51,6 +52,14 @@ HWY_INLINE void store(Vector value, byte* row, i32 index) {
   }
 }
 
+// What lies some way past these elements.
+template <Type type>
+HWY_INLINE void prefetch(const byte* row, i32 index, i32 count) {
+  constexpr i32 kSize = size_of(type);
+  for (i32 offset = 0; offset < count * kSize; offset += kCacheLine)
+    __builtin_prefetch(row + index * kSize + offset + kPrefetchBytes);
+}
+
 // Returns how many elements it summed. Four sums run side by side, to cover the latency of the multiply-add.
 template <Type type>
 i32 sum_vectors(std::span<const core::Term> terms, byte* out, i32 count, float factor) {
@@ -61,7 +70,9 @@ i32 sum_vectors(std::span<const core::Term> terms, byte* out, i32 count, float f
     Vector b = a;
     Vector c = a;
     Vector d = a;
+    prefetch<type>(out, i, 4 * lanes);
     for (const core::Term& term : terms) {
+      prefetch<type>(term.row, i, 4 * lanes);
       const Vector weight = hn::Set(Floats(), term.weight);
       a = hn::MulAdd(weight, load<type>(term.row, i), a);
       b = hn::MulAdd(weight, load<type>(term.row, i + lanes), b);

@@ -24,6 +24,7 @@ template <bool kBulk>
 class Agent : public Warp {
  public:
   using Idler = gpu::Idler;
+  static constexpr i32 kStepsATurn = 1;
 
   __device__ Agent(Team team, i32 legs) : desk_(team.desk(), legs, team.streams()), mover_(team) {}
 

@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "cpu/copy.hpp"
 #include "harness/numbers.hpp"
 
 namespace ferry::cpu {
@@ -47,6 +48,22 @@ TEST(Sum, EveryInstructionSetGivesTheReferenceBits) {
            {std::vector<float>{}, {1}, {0.5F}, {1.00048828125F}, {1, 1}, {0.3F, -1.7F, 1e-3F}}) {
         check_sum(type, weights);
       }
+    }
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+TEST(Copy, EveryInstructionSetWritesJustThePiece) {
+  std::vector<byte> row(300);
+  for (i32 i = 0; i < std::ssize(row); ++i) row[i] = static_cast<byte>(harness::hash({i}) | 1U);
+  for (const auto target : hwy::SupportedAndGeneratedTargets()) {
+    hwy::SetSupportedTargetsForTest(target);
+    for (const i32 bytes : {0, 1, 63, 64, 65, 299}) {
+      std::vector<byte> memory(1000);
+      std::vector<byte> expected = memory;
+      for (const i32 place : {3, 512}) std::copy_n(row.begin() + 1, bytes, expected.begin() + place);
+      copy(&row[1], std::array{&memory[3], &memory[512]}, bytes);
+      EXPECT_EQ(memory, expected) << bytes << " bytes with " << hwy::TargetName(target);
     }
   }
   hwy::SetSupportedTargetsForTest(0);

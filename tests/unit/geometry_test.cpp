@@ -1,0 +1,79 @@
+// A block's share-out needs no GPU to be checked.
+#include "cuda/geometry.hpp"
+
+#include <gtest/gtest.h>
+
+#include "core/queues.hpp"
+#include "ferry/error.hpp"
+#include "harness/numbers.hpp"
+
+namespace ferry::gpu {
+namespace {
+
+constexpr i32 kSharedBytesOfHopper = 226 << 10;
+
+template <class Call>
+Call relayed_call(i32 ranks, core::Shape shape) {
+  Call call;
+  call.lane.ranks = ranks;
+  call.lane.map.name = 1;
+  shape.operation =
+      std::is_same_v<Call, core::CombineCall> ? core::Operation::combine : core::Operation::dispatch;
+  call.header = {.shape = shape, .relays = true, .tokens = 4096};
+  call.format = {shape, core::WindowLayout(ranks, 16 << 20, 1 << 20)};
+  return call;
+}
+
+template <class Call>
+void expect_every_shift_to_fit(const Call& call, i32 blocks, i32 threads) {
+  const Geometry geometry = geometry_of(call, {blocks, blocks, kSharedBytesOfHopper});
+  for (const Shift& shift : geometry.shifts) {
+    i32 warps = 0;
+    i32 bytes = geometry.table_bytes;
+    i32 barriers = 0;
+    for (const Teams& teams : {shift.senders, shift.receivers, shift.relays}) {
+      if (teams.count == 0) continue;
+      warps += teams.count * teams.warps;
+      bytes += teams.count * teams.bytes;
+      barriers += teams.barriers();
+      EXPECT_GE(teams.bytes - teams.buffer_offset, call.format.piece_bytes());
+      EXPECT_GE(teams.streams, core::streams_an_agent(call.lane.ranks, teams.count * blocks));
+    }
+    EXPECT_LE(warps * 32, threads);
+    EXPECT_LE(bytes, kSharedBytesOfHopper);
+    EXPECT_LE(barriers, 15);
+  }
+  EXPECT_GT(geometry.shifts[static_cast<int>(core::Duty::all)].relays.count, 0);
+}
+
+TEST(Geometry, TheTeamsOfAnyShapeFitABlock) {
+  for (i64 seed = 0; seed < 2000; ++seed) {
+    SCOPED_TRACE(seed);
+    i64 rolls = 0;
+    const auto roll = [&](u64 end) { return static_cast<i32>(harness::hash({seed, ++rolls}) % end); };
+    const i32 ranks = 3 + roll(254);
+    const i32 blocks = 1 + roll(32);
+    const core::Shape shape{.weights = roll(2) == 0,
+                            .row_bytes = 1 + roll(u64{1} << roll(18)),
+                            .picks = 1 + roll(kMaxPicks),
+                            .experts = 1 + roll(kMaxExperts)};
+    expect_every_shift_to_fit(relayed_call<core::DispatchCall>(ranks, shape), blocks, kDispatchThreads);
+    auto combine = relayed_call<core::CombineCall>(ranks, shape);
+    combine.pullable = roll(2) == 0;
+    expect_every_shift_to_fit(combine, blocks, kCombineThreads);
+  }
+}
+
+// The figures of docs/scale.md.
+TEST(Geometry, AThousandRanksFitAndTwoThousandAreRefused) {
+  const auto shape = [](i32 experts) {
+    return core::Shape{.row_bytes = 14336, .picks = 8, .experts = experts};
+  };
+  expect_every_shift_to_fit(relayed_call<core::DispatchCall>(1024, shape(1024)), 4, kDispatchThreads);
+  expect_every_shift_to_fit(relayed_call<core::CombineCall>(1024, shape(1024)), 4, kCombineThreads);
+  EXPECT_THROW(geometry_of(relayed_call<core::DispatchCall>(2048, shape(2048)), {4, 4, kSharedBytesOfHopper}),
+               SystemError);
+}
+
+}  // namespace
+}  // namespace ferry::gpu
