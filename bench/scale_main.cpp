@@ -1,4 +1,4 @@
-// Prints the table of docs/scale.md.
+// Prints the tables of docs/scale.md.
 #include <fmt/format.h>
 
 #include "harness/scale.hpp"
@@ -11,5 +11,10 @@ int main() {
                cluster.copies(cluster.node_size), cluster.copies(1), cluster.row_traffic() / 1e6,
                cluster.count_traffic() / 1e6, cluster.all_traffic() / 1e6, cluster.messages() / 1e3,
                cluster.device_memory() / kMebibyte, cluster.host_memory() / kMebibyte);
+  }
+  fmt::print("\n");
+  for (const double ranks : {16, 32, 64, 128, 256}) {
+    const double bytes = ferry::harness::Cluster{.ranks = ranks, .tokens = 128}.all_traffic();
+    fmt::print("| {} | {:.1f} | {:.0f} |\n", ranks, bytes / 1e6, bytes / 50e3);
   }
 }

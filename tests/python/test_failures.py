@@ -247,6 +247,8 @@ def test_a_program_that_closes_nothing_exits_cleanly(tmp_path):
 
 @cpu_only
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs MPI")
-def test_a_group_from_an_mpi_communicator():
+@pytest.mark.parametrize("node", ["one", "$OMPI_COMM_WORLD_RANK"])
+def test_a_group_from_an_mpi_communicator(node):
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", "2"]
-    subprocess.run([*mpirun, sys.executable, "-c", LEAVES_IT_OPEN, "mpi"], check=True, timeout=120)
+    on_node = ["sh", "-c", f'FERRY_NODE={node} exec "$@"', "sh"]
+    subprocess.run([*mpirun, *on_node, sys.executable, "-c", LEAVES_IT_OPEN, "mpi"], check=True, timeout=120)
