@@ -141,48 +141,54 @@ void Model::add(std::vector<float>& total, float weight, std::int64_t offset) co
   }
 }
 
+void Model::add_pick(std::vector<float>& total, int token, int k) const {
+  const float weight = scenario_.weighting == Weighting::none ? 1 : result_weight(rank_, token, k);
+  add(total, weight, key(kResult, rank_, token, result_key(rank_, token, k)));
+}
+
+void Model::add_rounded(std::vector<float>& total, const std::vector<float>& part) const {
+  for (std::size_t i = 0; i < total.size(); ++i) total[i] += rounded(part[i], scenario_.sum_type);
+}
+
+std::vector<int> Model::picks_ending_at(int token, int k, bool on_node) const {
+  const auto place = [&](int pick) {
+    const int rank = owner(scenario_.id(rank_, token, pick));
+    return on_node && rank >= 0 ? nodes_[rank] : rank;
+  };
+  std::vector<int> picks;
+  for (int pick = 0; pick < scenario_.picks; ++pick) {
+    if (place(pick) == place(k)) picks.push_back(pick);
+  }
+  return place(k) >= 0 && picks.back() == k ? picks : std::vector<int>();
+}
+
+// A rank's rounded partial sum comes in at the place of its last pick, and so does a node's.
+void Model::add_node(std::vector<float>& total, int token, int k, bool with_ranks_lost_midway) const {
+  std::vector<std::vector<float>> of_ranks;
+  for (const int last : picks_ending_at(token, k, true)) {
+    std::vector<int> picks = picks_ending_at(token, last, false);
+    if (picks.empty() || !answered(scenario_.id(rank_, token, last), with_ranks_lost_midway)) continue;
+    if (scenario_.layout == Layout::compact) picks = {last};
+    of_ranks.emplace_back(total.size());
+    for (const int pick : picks) add_pick(of_ranks.back(), token, pick);
+  }
+  if (of_ranks.size() == 1) add_rounded(total, of_ranks[0]);
+  if (of_ranks.size() <= 1) return;
+  std::vector<float> of_node(total.size());
+  for (const std::vector<float>& of_rank : of_ranks) add_rounded(of_node, of_rank);
+  add_rounded(total, of_node);
+}
+
 std::vector<std::byte> Model::sum(int token, bool with_ranks_lost_midway) const {
   const Type type = scenario_.sum_type;
-  const auto owner_of = [&](int k) { return owner(scenario_.id(rank_, token, k)); };
-  const auto add_pick = [&](std::vector<float>& to, int k) {
-    const float weight = scenario_.weighting == Weighting::none ? 1 : result_weight(rank_, token, k);
-    add(to, weight, key(kResult, rank_, token, result_key(rank_, token, k)));
-  };
-
   std::vector<float> total(scenario_.sum_columns());
   for (int which = 0; which < scenario_.biases; ++which) add(total, 1, key(kBias, rank_, token, which));
-  const auto is_answered = [&](int k) {
-    return answered(scenario_.id(rank_, token, k), with_ranks_lost_midway);
-  };
-  // The picks that have the same `key` as pick k, if that is the last of them.
-  const auto ending_at = [&](int k, auto key) {
-    std::vector<int> same;
-    for (int other = 0; other < scenario_.picks; ++other) {
-      if (owner_of(other) >= 0 && key(other) == key(k)) same.push_back(other);
-    }
-    return same.back() == k ? same : std::vector<int>();
-  };
-  const auto add_rounded = [&](std::vector<float>& to, const std::vector<float>& part) {
-    for (std::size_t i = 0; i < to.size(); ++i) to[i] += rounded(part[i], type);
-  };
-  // A rank's rounded partial sum comes in at the place of its last pick, and so does a node's.
-  const auto add_rank = [&](std::vector<float>& to, int k) {
-    std::vector<int> picks = ending_at(k, owner_of);
-    if (picks.empty() || !is_answered(k)) return;
-    if (scenario_.layout == Layout::compact) picks = {k};
-    std::vector<float> of_rank(to.size());
-    for (const int pick : picks) add_pick(of_rank, pick);
-    add_rounded(to, of_rank);
-  };
   for (int k = 0; k < scenario_.picks; ++k) {
-    if (every_row_travels() && is_answered(k)) add_pick(total, k);
-    if (every_row_travels() || owner_of(k) < 0) continue;
-    const std::vector<int> picks = ending_at(k, [&](int pick) { return nodes_[owner_of(pick)]; });
-    if (picks.size() == 1) add_rank(total, k);
-    if (picks.size() <= 1) continue;
-    std::vector<float> of_node(total.size());
-    for (const int pick : picks) add_rank(of_node, pick);
-    add_rounded(total, of_node);
+    if (!every_row_travels()) {
+      add_node(total, token, k, with_ranks_lost_midway);
+    } else if (answered(scenario_.id(rank_, token, k), with_ranks_lost_midway)) {
+      add_pick(total, token, k);
+    }
   }
 
   std::vector<std::byte> bytes(scenario_.sum_bytes());

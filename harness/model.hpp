@@ -59,6 +59,11 @@ class Model {
   [[nodiscard]] int picks_on(int rank, int source, int token) const;
   [[nodiscard]] bool every_row_travels() const;
   void add(std::vector<float>& total, float weight, std::int64_t offset) const;
+  void add_pick(std::vector<float>& total, int token, int k) const;
+  void add_rounded(std::vector<float>& total, const std::vector<float>& part) const;
+  // The token's picks on the rank or node of pick `k`, if that is the last of them.
+  [[nodiscard]] std::vector<int> picks_ending_at(int token, int k, bool on_node) const;
+  void add_node(std::vector<float>& total, int token, int k, bool with_ranks_lost_midway) const;
 
   const Scenario& scenario_;
   int rank_;

@@ -24,7 +24,7 @@ inline i32 plan(const core::DispatchCall& call) {
       core::Pick pick;
       if (reader.is_expert(id)) {
         const core::Home home = reader.seating.home(static_cast<i32>(id));
-        const bool last = std::exchange(last_token[home.rank], token) != token;
+        const u16 last = std::exchange(last_token[home.rank], token) != token ? 1 : 0;
         pick = {.seat = home.seat, .rank = static_cast<u16>(home.rank), .last = last};
       }
       call.plan[first + k] = pick;

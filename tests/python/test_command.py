@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 from ranks import DEVICE, ON_GPU, cpu_only
 
@@ -35,6 +36,17 @@ def test_bench_under_torchrun():
     report = json.loads(python(*torchrun, "-m", "ferry", "bench", *SMALL).stdout)
     assert report["ranks"] == 2
     assert report["results"][0]["link_bytes"] > 0
+
+
+@cpu_only
+def test_the_comparison_runs_every_row_and_draws_its_plots(tmp_path):
+    small = ["--hidden", "128", "--most-ranks", "2", "--most-tokens", "1", "--sms", "16"]
+    done = python(Path(__file__).parents[2] / "bench/compare.py", "--plots", tmp_path, *small)
+    assert done.returncode == 0, done.stderr
+    rows = [line.split("|") for line in done.stdout.splitlines() if " SMs" in line]
+    assert len(rows) == 10
+    assert all(float(row[2]) > 0 for row in rows)
+    assert ["Ferry, compact combine" in plot.read_text() for plot in tmp_path.glob("*.svg")] == [True, True]
 
 
 def test_doctor():
