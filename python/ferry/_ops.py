@@ -157,7 +157,7 @@ def _fake_dispatch(
         _or_empty(None, x),
         _or_empty(Scaling(*scaling).fake_scales(x, scales, rows), x),
         _or_empty(None if shape.layout == SLABS else ids, x),
-        x.new_empty(words + WORDS_A_PICK * picks.numel(), dtype=torch.int32),
+        x.new_empty(words + round_up((1 + WORDS_A_PICK) * picks.numel(), 4), dtype=torch.int32),
         x.new_empty((tokens, shape.picks + 2), dtype=torch.int32),
         torch.empty(0 if shape.max_tokens else shape.local_experts, dtype=torch.int32, device="cpu"),
     ]

@@ -15,7 +15,8 @@ LAYOUTS = ("compact", "expanded", "slabs")
 COMPACT, EXPANDED, SLABS = range(3)
 CORE_LAYOUTS = tuple(_core.Layout)
 
-# A route's table starts with the rank ends, the experts' counts and their ends. It ends with the plan.
+# A route's table starts with the rank ends, the experts' counts and their ends. It ends with one word a pick,
+# rounded up to 4, and then the plan.
 WORDS_A_PICK = 4
 
 

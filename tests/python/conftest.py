@@ -1,5 +1,6 @@
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,9 @@ os.environ.setdefault("FERRY_DEVICE", "cpu")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# Inductor's cache does not notice when a fake kernel changes its sizes.
+COMPILER_CACHE = tempfile.TemporaryDirectory(prefix="ferry-inductor-")
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = COMPILER_CACHE.name
 pytest.register_assert_rewrite("batch")
 
 import torch._dynamo  # noqa: E402, F401  # once here, and not in every rank
