@@ -1,6 +1,6 @@
 """Times Ferry through DeepEP's interfaces, beside any other `deep_ep` that is installed, and draws the plots.
 
-    tools/share-gpu python bench/compare.py --plots docs
+    tools/share-gpu python bench/compare.py --plots plots
 
 Ranks take the machine's GPUs in turn. With FERRY_DEVICE=cpu, it measures Ferry on the CPU.
 """
