@@ -30,6 +30,8 @@ struct Fault {
     scenario.hidden = 512;
     scenario.layout = kLayouts.at(draw(3));
     scenario.max_tokens = split || draw(2) == 0 ? tokens : 0;
+    // Repeated picks can overfill a slab of the default size.
+    if (scenario.layout == Layout::slabs) scenario.max_rows = scenario.max_tokens * ranks * scenario.picks;
   }
 
   Harm harm;
