@@ -100,8 +100,8 @@ struct Traffic {
   std::uint64_t pulled = 0;     ///< rows read from the peer
   std::uint64_t metadata = 0;   ///< ids and weights written beside the rows
   std::uint64_t waited_ns = 0;  ///< for the peer to make a call that this rank had made
-  std::uint64_t messages =
-      0;  ///< to a peer of another node: headers, rows and credits, before they are batched
+  /// To a peer of another node: headers, rows and credits, before they are batched.
+  std::uint64_t messages = 0;
 };
 
 struct MemoryUse {

@@ -7,7 +7,7 @@
 
 namespace ferry::cpu {
 
-// A core's own prefetchers stop at each page, which is twice a row. So loops ask for lines this far ahead.
+// A core's own prefetchers stop at each page, and a row spans few. So loops ask for lines this far ahead.
 inline constexpr i32 kPrefetchBytes = 1024;
 inline constexpr i32 kCacheLine = 64;
 

@@ -45,7 +45,7 @@ class Roster {
   [[nodiscard]] i32 neighbors(i32 rank, i32 end = core::kMaxRanks) const;
   [[nodiscard]] i32 place_of(i32 rank) const { return neighbors(rank, rank); }
   [[nodiscard]] bool spans_nodes() const { return neighbors(rank_) < ranks(); }
-  // As `core::Map` has them: empty, or 0, where it does.
+  // For `core::Map`, which says when they are empty and 0.
   [[nodiscard]] std::vector<core::Whereabouts> whereabouts() const;
   [[nodiscard]] i32 map_name() const;
   // Even if it plays several nodes.
