@@ -6,38 +6,18 @@ Ranks take the machine's GPUs in turn. With FERRY_DEVICE=cpu, it measures Ferry 
 """
 
 import argparse
-import dataclasses
-import functools
-import json
+import itertools
 import os
-import signal
-import subprocess
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from compare_case import Case
+from compare_case import GEMM, Interface
+from compare_library import Library, Model, Work
 
 import ferry
 
-
-class Work(NamedTuple):
-    """Its time is that of its `calls` together, in the best of the interfaces that the library has."""
-
-    calls: tuple[str, ...]
-    ranks: int = 8
-    tokens: int = 4096
-    sms: int = 16
-    graph: bool = False
-    interfaces: tuple[str, ...] = ("elastic",)
-
-    def __str__(self) -> str:
-        how = ", as a graph" * self.graph + ", from the pool" * ("native" in self.interfaces)
-        return f"{self.ranks} x {self.tokens} tokens, {self.sms} SMs{how}: {' plus '.join(self.calls)}"
-
-
-COMPACT = ("elastic", "normal")
+COMPACT: tuple[Interface, ...] = ("elastic", "normal")
+COMPACT_TRIP = ("compact dispatch", "compact combine")
 EXPANDED_TRIP = ("expanded dispatch", "expanded combine")
 TABLE = (
     Work(("compact dispatch",), interfaces=COMPACT),
@@ -50,113 +30,133 @@ TABLE = (
     Work(("low-latency combine",), 4, 128, 32, True, ("low_latency",)),
     Work(EXPANDED_TRIP, 4, 128, 32, True),
     Work(EXPANDED_TRIP, 8, 1, 16, True),
+    Work((GEMM,), ranks=2),
 )
+# The presets of ferry-bench.
+MODELS = {
+    "uniform": Model(),
+    "deepseek-v3": Model(groups=8, top_groups=4),
+    "kimi-k2": Model(experts=384),
+    "qwen3-235b": Model(4096, 128),
+    "gpt-oss-120b": Model(2880, 128, 4),
+    "mixtral": Model(4096, 8, 2),
+}
+# Ranks, and whether rank 0 gets half of all picks. Of two ranks, it does anyway.
+GROUPS = ((2, False), (4, False), (4, True), (8, False), (8, True))
 
 
-class Library:
-    def __init__(self, name: str, path: Sequence[str], options: argparse.Namespace) -> None:
-        self.name, self.hardware = name, ""
+class Choice:
+    """The work that the options ask for."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
-        self._environment = {"GLOO_SOCKET_IFNAME": "lo"} | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(path)}
-        self.report = functools.cache(self._run)
+        self.tokens = [count for count in (1, 16, 128, 1024, 4096, 8192) if count <= options.most_tokens]
+        self.table = [self._fit(work) for work in TABLE]
+        plotted = COMPACT_TRIP if options.plots else ()
+        self.by_tokens = {call: self._at_each_size(Work((call,))) for call in plotted}
+        self.by_sms = {call: [self._fit(Work((call,), sms=sms)) for sms in options.sms] for call in plotted}
+        self.sweep = {
+            f"{name}, {ranks} ranks{', skewed' * skewed}": self._at_each_size(
+                Work(EXPANDED_TRIP, ranks, model=MODELS[name], skewed=skewed)
+            )
+            for name, (ranks, skewed) in itertools.product(options.sweep, GROUPS)
+            if ranks <= options.most_ranks
+        }
 
-    def is_installed(self) -> bool:
-        search = "import importlib.util, sys; sys.exit(importlib.util.find_spec('deep_ep') is None)"
-        return subprocess.run([sys.executable, "-c", search], env=self._environment, check=False).returncode == 0
+    def everything(self) -> list[Work]:
+        return [*itertools.chain(self.table, *self.by_tokens.values(), *self.by_sms.values(), *self.sweep.values())]
 
-    def case_of(self, work: Work, interface: str) -> Case:
+    def _at_each_size(self, work: Work) -> list[Work]:
+        return [self._fit(work._replace(tokens=count, graph=count <= 128)) for count in self.tokens]
+
+    def _fit(self, work: Work) -> Work:
         options = self._options
-        ranks, tokens = min(work.ranks, options.most_ranks), min(work.tokens, options.most_tokens)
-        on_gpu = os.environ.get("FERRY_DEVICE") != "cpu"
-        return Case(interface, ranks, tokens, work.sms, work.graph, hidden=options.hidden, on_gpu=on_gpu)
-
-    def microseconds(self, work: Work) -> float | None:
-        """None if it could not run."""
-        interfaces = [name for name in work.interfaces if name != "native" or self.name == "Ferry"]
-        reports = [self.report(self.case_of(work, name)) for name in interfaces]
-        return min((sum(report["us"][call] for call in work.calls) for report in reports if report), default=None)
-
-    def _run(self, case: Case) -> dict[str, Any] | None:
-        command = [sys.executable, Path(__file__).with_name("compare_case.py"), json.dumps(dataclasses.asdict(case))]
-        with subprocess.Popen(command, env=self._environment, stdout=subprocess.PIPE, start_new_session=True) as ranks:
-            try:
-                output = ranks.communicate(timeout=self._options.timeout)[0]
-            except (subprocess.TimeoutExpired, KeyboardInterrupt) as reason:
-                os.killpg(ranks.pid, signal.SIGKILL)
-                if isinstance(reason, KeyboardInterrupt):
-                    raise
-        if ranks.returncode == 0:
-            report: dict[str, Any] = json.loads(output.splitlines()[-1])
-            self.hardware = report["hardware"]
-            return report
-        if self.name == "Ferry":
-            sys.exit(f"Ferry failed on {case}")
-        print(f"{self.name} failed on {case}", file=sys.stderr)
-        return None
+        return work._replace(
+            ranks=min(work.ranks, options.most_ranks),
+            tokens=min(work.tokens, options.most_tokens),
+            model=work.model._replace(hidden=min(work.model.hidden, options.most_hidden)),
+        )
 
 
-def print_table(libraries: Sequence[Library]) -> None:
-    columns = [
-        "Work",
-        *(f"{library.name}, µs" for library in libraries),
-        *["Ferry is faster by"] * (len(libraries) - 1),
-    ]
-    print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
-    for work in TABLE:
-        case = libraries[0].case_of(work, "elastic")
-        ours, *others = times = [library.microseconds(work) for library in libraries]
-        cells = [f"{time:.1f}" if time else "did not run" for time in times]
-        ratios = [f"{time / ours:.2f}x" if time and ours else "" for time in others]
-        print("|", " | ".join([str(work._replace(ranks=case.ranks, tokens=case.tokens)), *cells, *ratios]), "|")
-    print(f"\nOn {libraries[0].hardware}.")
+def print_rows(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
+    for cells in rows:
+        print("|", " | ".join(cells), "|")
+    print()
 
 
-def draw_plots(libraries: Sequence[Library], options: argparse.Namespace) -> None:
+def cells_of(libraries: Sequence[Library], work: Work) -> list[str]:
+    """Each library's time, and then how many times as fast Ferry is."""
+    ours, *others = times = [library.microseconds(work) for library in libraries]
+    ratios = [f"{time / ours:.2f}x" if time and ours else "" for time in others]
+    return [f"{time:.1f}" if time else "did not run" for time in times] + ratios
+
+
+def print_tables(libraries: Sequence[Library], choice: Choice) -> None:
+    columns = [f"{library.name}, µs" for library in libraries] + ["Ferry is faster by"] * (len(libraries) - 1)
+    print_rows(["Work", *columns], ([str(work), *cells_of(libraries, work)] for work in choice.table))
+    if choice.sweep:
+        print(f"Expanded dispatch plus combine, by tokens a rank. {' / '.join(columns)}.\n")
+        print_rows(
+            ["Model", *map(str, choice.tokens)],
+            (
+                [name, *(" / ".join(cells_of(libraries, work)) for work in works)]
+                for name, works in choice.sweep.items()
+            ),
+        )
+    print(f"On {libraries[0].hardware}.")
+
+
+def gigabytes_per_second(library: Library, work: Work) -> float | None:
+    """Of the rows received, over all ranks."""
+    row_bytes = work.model.hidden * (2 if "combine" in work.calls[0] else 1 + 4 / 128)
+    time = library.microseconds(work)
+    return time and library.rows_received(work) * row_bytes / time / 1e3
+
+
+def draw_plots(libraries: Sequence[Library], choice: Choice, folder: Path) -> None:
     from matplotlib.figure import Figure  # noqa: PLC0415
-
-    def gigabytes_per_second(library: Library, work: Work) -> float | None:
-        """Of the rows received, over all ranks."""
-        report = library.report(library.case_of(work, "elastic"))
-        row_bytes = options.hidden * (2 if "combine" in work.calls[0] else 1 + 4 / 128)
-        return report and report["copies"] * row_bytes / report["us"][work.calls[0]] / 1e3
 
     by_tokens, by_sms = Figure(layout="constrained"), Figure(layout="constrained")
     times = by_tokens.subplots(subplot_kw={"xscale": "log", "yscale": "log", "xlabel": "tokens a rank", "ylabel": "µs"})
     speeds = by_sms.subplots(subplot_kw={"xlabel": "SMs a rank", "ylabel": "GB/s of rows, all ranks together"})
-    tokens = [count for count in (1, 16, 128, 1024, 4096, 8192) if count <= options.most_tokens]
     for library, line in zip(libraries, ("-o", "--o"), strict=False):
-        for call, color in (("compact dispatch", "C0"), ("compact combine", "C1")):
+        for call, color in zip(COMPACT_TRIP, ("C0", "C1"), strict=True):
             style = {"color": color, "label": f"{library.name}, {call}"}
-            works = [Work((call,), tokens=count, graph=count <= 128) for count in tokens]
-            times.plot(tokens, [library.microseconds(work) for work in works], line, **style)
-            works = [Work((call,), sms=sms) for sms in options.sms]
-            speeds.plot(options.sms, [gigabytes_per_second(library, work) for work in works], line, **style)
-    options.plots.mkdir(parents=True, exist_ok=True)
+            times.plot(choice.tokens, [library.microseconds(work) for work in choice.by_tokens[call]], line, **style)
+            works = choice.by_sms[call]
+            speeds.plot([w.sms for w in works], [gigabytes_per_second(library, w) for w in works], line, **style)
+    speeds.set_ylim(bottom=0)
+    folder.mkdir(parents=True, exist_ok=True)
     for figure, name in ((by_tokens, "time-against-tokens"), (by_sms, "bandwidth-against-sms")):
-        figure.axes[0].set_title(f"{min(8, options.most_ranks)} ranks on {libraries[0].hardware}")
+        figure.axes[0].set_title(f"{choice.table[0].ranks} ranks on {libraries[0].hardware}")
         figure.axes[0].legend()
-        figure.savefig(options.plots / f"{name}.svg")
+        figure.savefig(folder / f"{name}.svg", metadata={"Date": None, "Creator": None})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--plots", type=Path, help="the folder for the plots. Default: draw none")
     parser.add_argument("--sms", type=int, nargs="+", default=[2, 4, 8, 16], help="the SM counts to plot")
-    parser.add_argument("--hidden", type=int, default=7168, help="a multiple of 128")
+    parser.add_argument("--sweep", nargs="+", choices=MODELS, default=[], help="models to time at every size")
+    parser.add_argument("--most-hidden", type=int, default=7168, help="a multiple of 128")
     parser.add_argument("--most-ranks", type=int, choices=(2, 4, 8), default=8)
     parser.add_argument("--most-tokens", type=int, default=8192)
-    parser.add_argument("--timeout", type=float, default=300, help="the seconds that one case may take")
+    parser.add_argument("--timeout", type=int, default=300, help="the seconds that one case may take")
     options = parser.parse_args()
-    if options.hidden < 1 or options.hidden % 128 != 0 or options.most_tokens < 1:
-        parser.error("--hidden must be a positive multiple of 128, and --most-tokens positive")
+    if min(options.most_hidden, options.most_tokens, options.timeout) < 1 or options.most_hidden % 128 != 0:
+        parser.error("--most-hidden must be a positive multiple of 128, and --most-tokens and --timeout positive")
 
     compat = Path(ferry.__file__).parent / "compat"
     path = [part for part in os.environ.get("PYTHONPATH", "").split(os.pathsep) if part and Path(part) != compat]
-    other = Library("DeepEP", path, options)
-    libraries = [Library("Ferry", [str(compat), *path], options), *[other] * other.is_installed()]
-    print_table(libraries)
+    other = Library("DeepEP", path)
+    libraries = [Library("Ferry", [str(compat), *path]), *[other] * other.is_installed()]
+    choice = Choice(options)
+    for library in libraries:
+        library.run(choice.everything(), options.timeout)
+    print_tables(libraries, choice)
     if options.plots:
-        draw_plots(libraries, options)
+        draw_plots(libraries, choice, options.plots)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,17 @@
-"""One case of compare.py: its ranks check a round trip, and then time each call.
+"""Cases of compare.py, all with as many ranks. In each, they check a round trip and then time every call.
 
-It measures whichever `deep_ep` is importable, and prints one line of JSON.
+It measures whichever `deep_ep` is importable, and prints a line of JSON for each case.
 """
 
 import json
 import os
+import signal
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,43 +19,66 @@ import torch
 import torch.distributed as dist
 
 Calls = dict[str, Callable[[], object]]
+Interface = Literal["elastic", "normal", "low_latency", "native"]
+GEMM = "time that a GEMM loses to a compact round trip"
+CALLS_A_RUN = 10
 
 
 @dataclass(frozen=True)
 class Case:
-    interface: Literal["elastic", "normal", "low_latency", "native"]
+    interface: Interface
     ranks: int
     tokens: int
     sms: int
-    graph: bool = False
-    hidden: int = 7168
-    experts: int = 256
-    picks: int = 8
-    calls: int = 10
-    on_gpu: bool = True
+    graph: bool
+    skewed: bool  # rank 0 gets about ranks / 2 times its share
+    beside_gemm: bool
+    on_gpu: bool
+    hidden: int
+    experts: int
+    picks: int
+    groups: int
+    top_groups: int
 
 
 class Batch:
     def __init__(self, case: Case, rank: int) -> None:
-        noise = torch.Generator().manual_seed(rank)
         device = "cuda" if case.on_gpu else "cpu"
-        self.x = torch.randn(case.tokens, case.hidden, generator=noise).to(device, torch.bfloat16)
-        self.weights, self.ids = torch.rand(case.tokens, case.experts, generator=noise).to(device).topk(case.picks)
-        self.fp8 = self.x.to(torch.float8_e4m3fn), torch.ones(case.tokens, case.hidden // 128, device=device)
+        noise = torch.Generator(device).manual_seed(rank)
+        self.x = torch.randn(case.tokens, case.hidden, generator=noise, device=device, dtype=torch.bfloat16)
+        self.weights, self.ids = self._scores(case, noise).topk(case.picks)
+        scales = torch.ones(case.tokens, case.hidden // 128, device=device)
+        self.sent = self.x if case.hidden % 128 != 0 else (self.x.to(torch.float8_e4m3fn), scales)
         picked = torch.zeros(case.tokens, case.ranks, device=device)
         self.ranks_picked = picked.scatter_(1, self.ids * case.ranks // case.experts, 1).sum(1)
+
+    @staticmethod
+    def _scores(case: Case, noise: torch.Generator) -> torch.Tensor:
+        scores = torch.rand(case.tokens, case.experts, generator=noise, device=noise.device)
+        if case.skewed:
+            # Such a score is the largest of `ranks - 1` draws, so rank 0 draws as often as all the others.
+            scores[:, : case.experts // case.ranks] **= 1 / (case.ranks - 1)
+        by_group = scores.view(case.tokens, case.groups, -1)
+        worst = by_group.topk(2).values.sum(2).argsort(1)[:, : case.groups - case.top_groups]
+        by_group[torch.arange(case.tokens, device=noise.device)[:, None], worst] = 0
+        return scores
 
     def check(self, sums: torch.Tensor, times: torch.Tensor) -> None:
         """The experts have returned their input, so each token comes back so many `times`."""
         torch.testing.assert_close(sums.float(), self.x.float() * times[:, None], rtol=0.03, atol=1e-3)
 
 
-def elastic(case: Case, batch: Batch) -> Calls:
+def elastic(case: Case, batch: Batch, afterwards: ExitStack) -> Calls:
     import deep_ep  # noqa: PLC0415
 
     buffer = deep_ep.ElasticBuffer(
-        dist.group.WORLD, num_max_tokens_per_rank=case.tokens, hidden=case.hidden, num_topk=case.picks
+        dist.group.WORLD,
+        num_max_tokens_per_rank=case.tokens,
+        hidden=case.hidden,
+        num_topk=case.picks,
+        explicitly_destroy=True,
     )
+    afterwards.callback(buffer.destroy)
 
     def calls_of(layout: str, times: torch.Tensor, **options: object) -> Calls:
         def dispatch(x: object) -> Any:
@@ -64,22 +89,23 @@ def elastic(case: Case, batch: Batch) -> Calls:
         rows = received.clone()
         batch.check(buffer.combine(rows, handle)[0], times)
         return {
-            f"{layout} dispatch": lambda: dispatch(batch.fp8),
+            f"{layout} dispatch": lambda: dispatch(batch.sent),
             f"{layout} combine": lambda: buffer.combine(rows, handle),
         }
 
     every_pick = torch.full_like(batch.ranks_picked, case.picks)
-    return calls_of("compact", batch.ranks_picked) | calls_of(
-        "expanded", every_pick, do_expand=True, expert_alignment=128
-    )
+    expanded = calls_of("expanded", every_pick, do_expand=True, expert_alignment=128)
+    return calls_of("compact", batch.ranks_picked) | expanded
 
 
-def normal(case: Case, batch: Batch) -> Calls:
+def normal(case: Case, batch: Batch, afterwards: ExitStack) -> Calls:
     from deep_ep import Buffer  # noqa: PLC0415
 
     Buffer.set_num_sms(case.sms)
     configs = Buffer.get_dispatch_config(case.ranks), Buffer.get_combine_config(case.ranks)
-    buffer = Buffer(dist.group.WORLD, max(c.get_nvl_buffer_size_hint(2 * case.hidden, case.ranks) for c in configs))
+    size = max(config.get_nvl_buffer_size_hint(2 * case.hidden, case.ranks) for config in configs)
+    buffer = Buffer(dist.group.WORLD, size, explicitly_destroy=True)
+    afterwards.callback(buffer.destroy)
 
     def dispatch(x: object) -> Any:
         of_ranks, _, of_experts, mask, _ = buffer.get_dispatch_layout(batch.ids, case.experts)
@@ -89,14 +115,16 @@ def normal(case: Case, batch: Batch) -> Calls:
     received, *_, handle, _ = dispatch(batch.x)
     rows = received.clone()
     batch.check(buffer.combine(rows, handle)[0], batch.ranks_picked)
-    return {"compact dispatch": lambda: dispatch(batch.fp8), "compact combine": lambda: buffer.combine(rows, handle)}
+    return {"compact dispatch": lambda: dispatch(batch.sent), "compact combine": lambda: buffer.combine(rows, handle)}
 
 
-def low_latency(case: Case, batch: Batch) -> Calls:
+def low_latency(case: Case, batch: Batch, afterwards: ExitStack) -> Calls:
     from deep_ep import Buffer  # noqa: PLC0415
 
     size = Buffer.get_low_latency_rdma_size_hint(case.tokens, case.hidden, case.ranks, case.experts)
-    buffer = Buffer(dist.group.WORLD, 0, size, low_latency_mode=True, num_qps_per_rank=case.experts // case.ranks)
+    queues = case.experts // case.ranks
+    buffer = Buffer(dist.group.WORLD, 0, size, low_latency_mode=True, num_qps_per_rank=queues, explicitly_destroy=True)
+    afterwards.callback(buffer.destroy)
     arguments = batch.x, batch.ids, case.tokens, case.experts
     received, _, handle, _, _ = buffer.low_latency_dispatch(*arguments, use_fp8=False)
     results = received.clone(), batch.ids, batch.weights, handle
@@ -108,10 +136,10 @@ def low_latency(case: Case, batch: Batch) -> Calls:
     }
 
 
-def native(case: Case, batch: Batch) -> Calls:
+def native(case: Case, batch: Batch, afterwards: ExitStack) -> Calls:
     import ferry  # noqa: PLC0415
 
-    group = ferry.Group(sms=case.sms if case.on_gpu else 0)
+    group = afterwards.enter_context(ferry.Group(sms=case.sms if case.on_gpu else 0))
     got = group.dispatch(batch.x, batch.ids, num_experts=case.experts, layout="compact")
     rows = group.empty(got.rows.shape).copy_(got.rows)
     batch.check(group.combine(rows, got.route), batch.ranks_picked)
@@ -135,7 +163,7 @@ def microseconds_of(call: Callable[[], object], case: Case) -> float:
     """The slowest rank's mean over a run, and the median of five runs."""
 
     def run() -> None:
-        for _ in range(case.calls):
+        for _ in range(CALLS_A_RUN):
             call()
 
     run()
@@ -147,28 +175,72 @@ def microseconds_of(call: Callable[[], object], case: Case) -> float:
     dist.barrier()
     slowest = torch.tensor([seconds_of(run, case.on_gpu) for _ in range(5)])
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
-    return 1e6 * statistics.median(slowest.tolist()) / case.calls
+    return 1e6 * statistics.median(slowest.tolist()) / CALLS_A_RUN
 
 
-def be_rank(rank: int, case: Case, store: str) -> None:
-    if case.on_gpu:
-        torch.cuda.set_device(rank % torch.cuda.device_count())
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=case.ranks)
-    batch = Batch(case, rank)
+def microseconds_lost_by_gemm(calls: Calls, trip_microseconds: float) -> float:
+    """How much longer a stream of GEMMs takes for each round trip beside it. One rank of each GPU runs them."""
+    size = 8192 if dist.get_rank() < torch.cuda.device_count() else 0
+    matrix = torch.randn(size, size, device="cuda", dtype=torch.bfloat16)
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+
+    def milliseconds(gemms: int, trips: int) -> float:
+        dist.barrier()
+        with torch.cuda.stream(stream):
+            start = stream.record_event(torch.cuda.Event(enable_timing=True))
+            for _ in range(gemms):
+                matrix @ matrix
+            end = stream.record_event(torch.cuda.Event(enable_timing=True))
+        for _ in range(trips):
+            calls["compact dispatch"]()
+            calls["compact combine"]()
+        torch.cuda.synchronize()
+        slowest = torch.tensor(start.elapsed_time(end))
+        dist.all_reduce(slowest, dist.ReduceOp.MAX)
+        return slowest.item()
+
+    # Enough to outlast the round trips, which they slow down in turn.
+    one_gemm = min(milliseconds(10, 0) for _ in range(2)) / 10
+    gemms = 1 + int(3 * CALLS_A_RUN * trip_microseconds / 1e3 / one_gemm)
+    lost = [milliseconds(gemms, CALLS_A_RUN) - milliseconds(gemms, 0) for _ in range(3)]
+    return 1e3 * statistics.median(lost) / CALLS_A_RUN
+
+
+def measure(case: Case, afterwards: ExitStack) -> dict[str, object]:
+    batch = Batch(case, dist.get_rank())
     prepare = {"elastic": elastic, "normal": normal, "low_latency": low_latency, "native": native}[case.interface]
-    calls = prepare(case, batch)
+    calls = prepare(case, batch, afterwards)
     times = {name: microseconds_of(call, case) for name, call in calls.items()}
+    if case.beside_gemm and case.on_gpu:
+        times[GEMM] = microseconds_lost_by_gemm(calls, times["compact dispatch"] + times["compact combine"])
     copies = batch.ranks_picked.sum().cpu()
     dist.all_reduce(copies)
-    if rank == 0:
-        gpus = min(torch.cuda.device_count(), case.ranks) if case.on_gpu else 0
-        hardware = f"{gpus} x {torch.cuda.get_device_name()}" if gpus else "the CPU"
-        print(json.dumps({"hardware": hardware, "copies": copies.item(), "us": times}), flush=True)
-    dist.barrier()
-    os._exit(0)  # DeepEP can hang as it closes
+    gpus = min(torch.cuda.device_count(), case.ranks) if case.on_gpu else 0
+    hardware = f"{gpus} x {torch.cuda.get_device_name()}" if gpus else "the CPU"
+    return {"hardware": hardware, "copies": copies.item(), "us": times}
+
+
+def be_rank(rank: int, cases: list[Case], seconds: int, store: str) -> None:
+    if cases[0].on_gpu:
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=cases[0].ranks)
+    for case in cases:
+        signal.alarm(seconds)  # ends a rank that hangs
+        with ExitStack() as afterwards:
+            report = measure(case, afterwards)
+            if rank == 0:
+                print(json.dumps(report), flush=True)
+            dist.barrier()
+            if case is cases[-1]:
+                os._exit(0)
+            signal.alarm(20)  # DeepEP can hang as it closes
+        torch.cuda.empty_cache()
+        dist.barrier()
 
 
 if __name__ == "__main__":
-    chosen = Case(**json.loads(sys.argv[1]))
+    chosen = [Case(**fields) for fields in json.load(sys.stdin)]
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(be_rank, (chosen, f"{folder}/store"), chosen.ranks, start_method="fork")
+        arguments = chosen, int(sys.argv[1]), f"{folder}/store"
+        torch.multiprocessing.start_processes(be_rank, arguments, chosen[0].ranks, start_method="fork")

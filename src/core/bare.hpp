@@ -9,7 +9,7 @@ namespace ferry::core {
 template <class Crew>
 FERRY_HD void publish_refusal(Crew& crew, const BareCall& call, const Frame& frame) {
   const Lane& lane = call.lane;
-  for (const i32 rank : by_thread(crew, lane.ranks)) {
+  for (const i32 rank : by_rank(crew, lane)) {
     if (!is_masked(lane, rank)) call.reason.copy_to(WindowLayout::notice(frame.peers[rank].out).reason);
   }
   if (call.steps.open) {
@@ -22,13 +22,15 @@ FERRY_HD void publish_refusal(Crew& crew, const BareCall& call, const Frame& fra
 template <class Crew>
 FERRY_HD void run(Crew& crew, const BareCall& call) {
   const Frame frame = enter(crew, call.lane, {call.operation, Layout::compact, false}, 0);
-  if (halted(crew, call.lane) || !await_previous_call(crew, frame)) return abandon(crew, frame);
+  record_start(crew, frame);
+  if (!await_previous_call(crew, frame)) return abandon(crew, frame);
   if (call.refused) {
     publish_refusal(crew, call, frame);
     return finish(crew, frame, Outcome::refused);
   }
-  publish(crew, frame, {.shape = {.operation = Operation::barrier}}, {});
-  const Outcome outcome = conclude(crew, frame, compare_headers(crew, frame, call.waits));
+  const Header header{.shape = {.operation = Operation::barrier}};
+  publish(crew, frame, header, {});
+  const Outcome outcome = conclude(crew, frame, compare_headers(crew, frame, header.shape, call.waits));
   outcome == Outcome::halted ? abandon(crew, frame) : finish(crew, frame, outcome);
 }
 

@@ -109,7 +109,7 @@ FERRY_HD void abandon(Crew& crew, const Frame& frame) {
   const Lane& lane = frame.lane;
   if (lane.masks()) return;  // it has offered nothing, and its mask tells them
   const u64 verdict = load_relaxed<Scope::rank>(*lane.halted);
-  for (const i32 rank : by_thread(crew, lane.ranks)) {
+  for (const i32 rank : by_rank(crew, lane)) {
     for (const i32 index : below(lane.count)) {
       byte* const box = lane.peers[rank].out + index * lane.layout.box_bytes();
       lane.tell(rank, WindowLayout::milestone(box, Milestone::halted), verdict);
@@ -125,7 +125,7 @@ FERRY_COLD void follow_suit(Site site, Wait wait, i32 rank) { give_up(site, {wai
 template <class Crew, class Matters>
 FERRY_HD bool forsaken(Crew& crew, const Frame& frame, Wait wait, Matters matters) {
   bool found = false;
-  for (const i32 rank : by_thread(crew, frame.lane.ranks)) {
+  for (const i32 rank : by_rank(crew, frame.lane)) {
     if (!matters(rank) || !has_given_up(frame, rank)) continue;
     follow_suit(frame, wait, rank);
     found = true;

@@ -94,8 +94,10 @@ struct Lane {
 
   // Sets a flag of an outbox, behind all that was written there. It wakes no one.
   FERRY_HD void tell(i32 peer, u64& flag, u64 value) const {
-    if (is_remote(peer)) return post(*parcels, *tickets, {nullptr, &flag, value, 0, Order::strict});
-    store_release(flag, value);
+    Release release{&flag, value};
+    if (is_remote(peer)) release = wrap(*parcels, *tickets, release, nullptr, 0, Order::strict);
+    store_release(*release.word, release.value);
+    if (is_remote(peer)) nudge(*parcels);
   }
 };
 
@@ -153,8 +155,8 @@ struct DispatchCall : Call {
   bool zero_padding = false;
   Output out_rows;
   ScaleOutput out_scales;
-  Output out_experts;
-  Output out_weights;
+  Integers<byte> out_experts;
+  float* out_weights = nullptr;
 
   // A repeated dispatch reads its route and never writes it.
   [[nodiscard]] FERRY_HD bool fresh() const { return header.shape.operation == Operation::dispatch; }

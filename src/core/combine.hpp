@@ -15,58 +15,70 @@ FERRY_HD Duty closing_duty(const CombineCall& call) {
   return sends ? Duty::both : Duty::receive;
 }
 
+// A rank reads its own rows in place, unless it must sum them first or receives in a later launch. Notes that
+// go ahead need the whole ring.
+FERRY_HD Way own_way(const CombineCall& call) {
+  const bool at_once =
+      call.steps.open && call.steps.exchange && !(call.header.ahead && call.header.shape.weights);
+  if (at_once && (call.pullable || call.header.shape.each_row)) return Way::direct;
+  return call.header.ahead ? Way::ahead : Way::streamed;
+}
+
 // Sets up this rank's side of each ring from the route alone.
 template <class Crew>
 FERRY_HD void read_ledger(Crew& crew, const CombineCall& call, const Frame& frame) {
   const Shape& shape = call.header.shape;
   const Counts sent = call.ledger.sent();
-  for (const i32 rank : by_thread(crew, frame.lane.ranks)) {
+  for (const i32 rank : by_rank(crew, frame.lane)) {
     Peer& peer = frame.peers[rank];
     peer.ledger = call.ledger.peer(rank);
     peer.messages_out = shape.each_row ? peer.ledger.picks_from : peer.ledger.tokens_from;
     peer.messages_in = shape.each_row ? sent.picks_to(rank) : sent.tokens_to(rank);
-    // A rank can always read its own rows in place.
     peer.way_out =
-        way_with(frame, rank, call.header.ahead, rank == frame.lane.rank ? call.pullable : offers_rows(call));
+        rank == frame.lane.rank ? own_way(call) : way_with(frame, rank, call.header.ahead, offers_rows(call));
     peer.queue.tokens = peer.way_out == Way::direct && !shape.weights ? 0 : peer.ledger.tokens_from;
   }
 }
 
 template <class Crew>
 FERRY_HD void take_offers(Crew& crew, const CombineCall& call, const Frame& frame) {
-  for (const i32 rank : by_thread(crew, frame.lane.ranks)) {
+  for (const i32 rank : by_rank(crew, frame.lane)) {
     const Offer offer = frame.offer(rank);
     const bool own = rank == frame.lane.rank;
     Peer& peer = frame.peers[rank];
-    peer.way_in = way_from(frame, rank, own ? call.pullable : offer.pool_offset != Offer::kStaged);
+    peer.way_in = own ? peer.way_out : way_from(frame, rank, offer.pool_offset != Offer::kStaged);
     if (peer.way_in == Way::direct)
       peer.rows = own ? const_cast<byte*>(call.rows.data) : peer.pool + offer.pool_offset;
-    peer.row_stride = offer.row_stride;
+    peer.row_stride = own ? call.rows.row_stride : offer.row_stride;
   }
 }
 
+// Publishes the header, and sends the rows too if they go ahead.
 template <class Crew>
-FERRY_HD void work(Crew& crew, const CombineCall& call, const Frame& frame, Duty duty) {
-  deal_streams(crew, frame, crew.staff(duty).senders);
-  crew.template work<Reply, Gather>(call, frame, duty);
+FERRY_HD bool open(Crew& crew, const CombineCall& call, const Frame& frame, const Header& header) {
+  record_start(crew, frame, header.tokens);
+  if (!await_previous_call(crew, frame)) return false;
+  const bool sends = header.ahead && header.status == Status::ok;
+  if (sends) deal_streams(crew, frame, crew.staff(Duty::send).senders, call.format.pieces());
+  crew.block() == 0 ? publish(crew, frame, header, call.offer, call.ledger) : crew.sync();
+  if (sends) crew.template work<Reply, Gather>(call, frame, Duty::send);
+  return true;
 }
 
 template <class Crew>
 FERRY_HD Outcome run_steps(Crew& crew, const CombineCall& call, const Frame& frame) {
   const Header header = header_along(call);
   read_ledger(crew, call, frame);
-  if (halted(crew, frame.lane)) return Outcome::halted;
-  if (call.steps.open) {
-    if (!await_previous_call(crew, frame, header.tokens)) return Outcome::halted;
-    if (crew.block() == 0) publish(crew, frame, header, call.offer, call.ledger);
-    if (header.ahead && header.status == Status::ok) work(crew, call, frame, Duty::send);
-  }
+  if (call.steps.open ? !open(crew, call, frame, header) : halted(crew, frame.lane)) return Outcome::halted;
   if (!call.steps.exchange) return Outcome::ok;
 
-  if (const Outcome outcome = compare_headers(crew, frame, call.waits); outcome != Outcome::ok)
+  if (const Outcome outcome = compare_headers(crew, frame, header.shape, call.waits); outcome != Outcome::ok)
     return outcome;
   take_offers(crew, call, frame);
-  work(crew, call, frame, take_up_relays(crew, call, frame) ? Duty::all : closing_duty(call));
+  const Duty duty = take_up_relays(crew, call, frame) ? Duty::all : closing_duty(call);
+  if (duty != Duty::receive) deal_streams(crew, frame, crew.staff(duty).senders, call.format.pieces());
+  crew.sync();
+  crew.template work<Reply, Gather>(call, frame, duty);
   return Outcome::ok;
 }
 
@@ -75,7 +87,7 @@ template <class Crew>
 FERRY_HD void spoil(Crew& crew, const CombineCall& call) {
   const Shape& shape = call.header.shape;
   for (const i32 token : below(call.header.tokens)) {
-    crew.fill(call.out.address(token), byte{0xff}, shape.row_bytes);
+    fill(among_threads(crew), call.out.address(token), byte{0xff}, shape.row_bytes);
     for (const i32 k : by_thread(crew, call.out_values ? shape.picks : 0)) {
       call.out_values.at<u32>(token, k) = ~0U;
     }
@@ -90,7 +102,7 @@ FERRY_HD void run(Crew& crew, const CombineCall& call) {
   const Outcome outcome = conclude(crew, frame, own);
   // Rows that were pulled count only if their owner had not yet given them back to its caller.
   const auto pulled_from = [&](i32 rank) {
-    return outcome == Outcome::ok && frame.peers[rank].way_in == Way::direct;
+    return outcome == Outcome::ok && rank != frame.lane.rank && frame.peers[rank].way_in == Way::direct;
   };
   bool stopped = outcome == Outcome::halted || forsaken(crew, frame, FERRY_WAIT_FOR(company), pulled_from);
   if (!stopped) finish(crew, frame, outcome);
@@ -99,7 +111,8 @@ FERRY_HD void run(Crew& crew, const CombineCall& call) {
     stopped = !await_ranks(crew, frame, Milestone::finished, frame.sequence, FERRY_WAIT_FOR(pulls),
                            [&](i32 rank) { return !frame.is_remote(rank); });
   }
-  if (stopped || outcome == Outcome::refused) spoil(crew, call);
+  if (stopped || outcome == Outcome::refused) [[unlikely]]
+    spoil(crew, call);
   if (stopped) abandon(crew, frame);
 }
 

@@ -7,6 +7,13 @@
 
 namespace ferry::core {
 
+// The caller may have rewritten the origins. A row that it did not pass counts as NaN.
+FERRY_HD Term term_of(const CombineCall& call, i32 row, i32 first_byte) {
+  if (static_cast<u32>(row) >= static_cast<u32>(call.row_count))
+    return {call.rows.data + first_byte, std::numeric_limits<float>::quiet_NaN()};
+  return {call.rows.address(row) + first_byte, call.row_weights ? call.row_weights.at<float>(row) : 1};
+}
+
 // Expert side: sends each received token's rows back to its rank, summed unless every row is to travel.
 template <class Agent>
 class Reply {
@@ -26,8 +33,6 @@ class Reply {
   }
 
  private:
-  static constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
-
   FERRY_HD bool serve(i32 rank, Item item) {
     const Shape& shape = call_.header.shape;
     const Peer& peer = frame_.peers[rank];
@@ -40,22 +45,18 @@ class Reply {
       list_legs(rank, item, token);
       // Loading before the credit is in keeps the trip to memory out of the slot's cycle.
       if (!walk_.alone() && !legs_.open()) return false;
-      mover.recycle();
-      if (shape.weights) write_note(token);
-      load(0, shape.each_row && terms_ > 0 ? 1 : terms_, bytes);
-      loaded_ = true;
     }
-    if (!legs_.open()) return false;
-
     for (const i32 i : below(legs_.size())) {
-      if (i > 0) {
+      if (!loaded_) {
         mover.recycle();
-        load(i, 1, bytes);
+        if (shape.weights && i == 0) write_note(token);
+        load(i, shape.each_row ? 1 : terms_, bytes);
       }
+      loaded_ = i == 0 && !legs_.open();
+      if (loaded_) return false;
       mover.store(legs_.data() + i, 1, bytes, call_.format.note_bytes());
     }
     legs_.deliver(call_.format, bytes, 0);
-    loaded_ = false;
     return true;
   }
 
@@ -66,13 +67,7 @@ class Reply {
         agent_, compact ? 1 : shape.picks, 0,
         [&](i32 k) { return compact ? token : call_.origins.at<i32>(token, kFirstRow + k); },
         [](i32 row) { return row >= 0; },
-        [&](i32, i32 row, i32 place) {
-          // The caller may have rewritten the origins. A row that it did not pass counts as NaN.
-          const bool passed = row < call_.row_count;
-          Term term{call_.rows.address(passed ? row : 0) + first_byte, passed ? 1 : kNan};
-          if (passed && call_.row_weights) term.weight = call_.row_weights.at<float>(row);
-          agent_.desk().terms[place] = term;
-        });
+        [&](i32, i32 row, i32 place) { agent_.desk().terms[place] = term_of(call_, row, first_byte); });
   }
 
   FERRY_HD void list_legs(i32 rank, Item item, i32 token) {
@@ -198,9 +193,10 @@ class Gather {
           [&](i32 k, const Pick& pick, i32 place) {
             const Leg leg = leg_of(pick, item.piece);
             legs_.data()[place - biases] = leg;
-            terms[place] = {leg.row != nullptr ? leg.row : pull(pick, bytes),
-                            call_.pick_weights ? call_.pick_weights.at<float>(item.token, k) : 1,
-                            node < 0 || k == end - 1};
+            Term term = leg.row != nullptr ? Term{leg.row, 1} : pull(pick, k, bytes);
+            if (call_.pick_weights) term.weight *= call_.pick_weights.at<float>(item.token, k);
+            term.closes = node < 0 || k == end - 1 ? 1 : 0;
+            terms[place] = term;
           });
     };
     if (!by_node()) list(shape.picks, -1);
@@ -233,10 +229,13 @@ class Gather {
   }
 
   // The owner's header has vouched for its rows, and it keeps them until this rank has finished.
-  [[nodiscard]] FERRY_HD const byte* pull(const Pick& pick, Format::Span bytes) const {
+  [[nodiscard]] FERRY_HD Term pull(const Pick& pick, i32 k, Format::Span bytes) const {
     const Peer& peer = frame_.peers[pick.rank];
+    const i32 token = peer.ledger.first_there + pick.token_in_rank;
+    if (call_.header.shape.each_row)
+      return term_of(call_, call_.origins.at<i32>(token, kFirstRow + k), bytes.first);
     if (pick.rank != frame_.lane.rank) add_relaxed<u64>(frame_.lane.traffic[pick.rank].pulled, bytes.size);
-    return peer.rows + (peer.ledger.first_there + pick.token_in_rank) * peer.row_stride + bytes.first;
+    return {peer.rows + token * peer.row_stride + bytes.first, 1};
   }
 
   FERRY_HD void read_notes(i32 token) {

@@ -11,16 +11,16 @@ FERRY_HD void run(Crew& crew, const CountCall& call) {
   auto* const tokens_of = reinterpret_cast<i32*>(crew.tables());
   i32* const picks_of = tokens_of + call.ranks;
   for (const i32 i : by_thread(crew, call.ranks + reader.experts)) tokens_of[i] = 0;
-  if (call.mask) crew.fill(call.mask.data, byte{0}, i64{call.tokens} * call.ranks);
+  if (call.mask) fill(among_threads(crew), call.mask.data, byte{0}, i64{call.tokens} * call.ranks);
   crew.sync();
 
   for (const i32 index : by_thread(crew, call.tokens * reader.picks)) {
     const i32 token = index / reader.picks;
     const i32 k = index - token * reader.picks;
-    const Pick pick = reader.read(token, k);
+    const Pick pick = reader.locate(reader.id(token, k));
     if (!pick.valid()) continue;
     crew.count(picks_of[reader.id(token, k)]);
-    if (pick.last == 0) continue;
+    if (reader.reaches(pick.rank, token, k + 1)) continue;
     crew.count(tokens_of[pick.rank]);
     if (call.mask) call.mask.at<u8>(token, pick.rank) = 1;
   }

@@ -5,10 +5,9 @@
 
 namespace ferry::core {
 
-// What `crew.plan` returns. The first `blocks` crews take part, and only crew 0 learns `bad_pick`.
+// What `crew.plan` returns. Only crew 0 learns `bad_pick`.
 struct Planned {
   bool ok;
-  i32 blocks;
   i32 bad_pick;
 };
 
@@ -25,71 +24,83 @@ FERRY_HD void publish_counts(Crew& crew, const DispatchCall& call, const Frame& 
   publish(crew, frame, header, call.offer, call.ledger, words);
 }
 
-// Numbers this rank's picks and publishes its header. Afterwards the whole grid can read the plan.
+// Numbers this rank's picks. After its next barrier crew 0 sees the whole plan, and its header vouches for
+// it.
 template <class Crew>
-FERRY_HD bool plan_and_publish(Crew& crew, const DispatchCall& call, const Frame& frame) {
+FERRY_HD bool plan(Crew& crew, const DispatchCall& call, const Frame& frame, Header& header) {
   // The memory may hold an older route's stamp, and this route is none until its call has ended.
   if (crew.block() == 0 && crew.thread() == 0) call.ledger.stamp() = 0;
   const Planned planned = crew.plan(call, frame);
-  if (!planned.ok) return false;
-  u32& counter = frame.lane.state->planned;
-  crew.sync();
-  if (crew.block() < planned.blocks && crew.thread() == 0) {
-    add_acq_rel(counter, 1U);
-    Crew::Idler::wake(frame.lane.window);
+  if (planned.bad_pick != kNoBadPick) [[unlikely]] {
+    header.status = Status::bad_id;
+    header.bad_pick = planned.bad_pick;
+    header.bad_id =
+        call.reader.id(planned.bad_pick / header.shape.picks, planned.bad_pick % header.shape.picks);
   }
-  if (crew.block() == 0) {
-    Header header = call.header;
-    if (planned.bad_pick != kNoBadPick) {
-      header.status = Status::bad_id;
-      header.bad_pick = planned.bad_pick;
-      header.bad_id =
-          call.reader.id(planned.bad_pick / header.shape.picks, planned.bad_pick % header.shape.picks);
-    }
-    publish_counts(crew, call, frame, header);
-  }
-  return await_blocks(crew, frame, counter, planned.blocks, FERRY_WAIT_FOR(own_plan));
+  return planned.ok;
 }
 
+// Publishes the header, and sends the rows too if they go ahead.
 template <class Crew>
-FERRY_HD Outcome open(Crew& crew, const DispatchCall& call, const Frame& frame) {
-  if (!await_previous_call(crew, frame, call.header.tokens)) return Outcome::halted;
-  if (call.fresh()) {
-    if (!plan_and_publish(crew, call, frame)) return Outcome::halted;
-  } else {
-    const Header header = header_along(call);
-    if (crew.block() == 0) publish_counts(crew, call, frame, header);
-    if (header.status != Status::ok) return Outcome::ok;  // the headers will refuse it
-  }
-  if (call.header.ahead) {
-    for (const i32 rank : by_thread(crew, frame.lane.ranks)) {
-      frame.peers[rank].way_out = Way::ahead;
+FERRY_HD bool open(Crew& crew, const DispatchCall& call, const Frame& frame) {
+  record_start(crew, frame, call.header.tokens);
+  Header header = call.fresh() ? call.header : header_along(call);
+  const bool sends = header.ahead && header.status == Status::ok;
+  if ((call.fresh() && !plan(crew, call, frame, header)) || !await_previous_call(crew, frame)) return false;
+
+  // Rows that go ahead do not wait for the header, so the other crews hear of the plan from crew 0.
+  u32& planned = frame.lane.state->planned;
+  if (sends && crew.block() != 0 && !await_blocks(crew, frame, planned, 1, FERRY_WAIT_FOR(own_plan)))
+    return false;
+  for (const i32 rank : by_rank(crew, frame.lane)) {
+    frame.peers[rank].way_out = Way::ahead;
+    if (sends && call.format.pieces() > 1)
       frame.peers[rank].messages_out = call.ledger.sent().tokens_to(rank);
-    }
-    crew.template work<Scatter, Unpack>(call, frame, Duty::send);
   }
-  return Outcome::ok;
+  crew.block() == 0 ? publish_counts(crew, call, frame, header) : crew.sync();
+  if (!sends) return true;
+  if (crew.block() == 0 && is_scribe(crew)) {
+    add_acq_rel(planned, 1U);
+    Crew::Idler::wake(frame.lane.window);
+  }
+  crew.template work<Scatter, Unpack>(call, frame, Duty::send);
+  return true;
 }
 
 template <class Crew>
 FERRY_HD Outcome agree(Crew& crew, const DispatchCall& call, const Frame& frame) {
-  if (const Outcome outcome = compare_headers(crew, frame, call.waits); outcome != Outcome::ok)
-    return outcome;
+  const Shape shape = call.fresh() ? call.header.shape : header_along(call).shape;
+  const Outcome outcome =
+      compare_headers(crew, frame, shape, call.waits, Counts::size(frame.lane.ranks, shape.experts));
+  if (outcome != Outcome::ok) return outcome;
   add_up_counts(crew, call, frame);
   return refuse_overflow(crew, call, frame) || refuse_nonsense(crew, call, frame) ? Outcome::refused
                                                                                   : Outcome::ok;
 }
 
-// Learns where each rank wants its rows.
+// Waits for the ranks whose hosts had yet to size their outputs.
 template <class Crew>
-FERRY_HD Outcome take_offers(Crew& crew, const DispatchCall& call, const Frame& frame) {
+FERRY_HD Outcome await_offers(Crew& crew, const Frame& frame) {
   const auto follows = [&](i32 rank) { return frame.present(rank) && frame.header(rank).offer_follows; };
+  bool some = false;
+  for (const i32 rank : by_rank(crew, frame.lane)) some |= follows(rank);
+  if (!crew.any(some)) return Outcome::ok;
+
   if (!await_ranks(crew, frame, Milestone::offered, frame.sequence, FERRY_WAIT_FOR(offer), follows) ||
       forsaken(crew, frame, FERRY_WAIT_FOR(company), follows)) {
     return Outcome::halted;
   }
+  const bool withdrawn = refuse_if(
+      crew, frame, [&](i32 rank) { return frame.offer(rank).withdrawn; },
+      [&](i32 rank, Report& report) { describe_reason(frame, rank, report); });
+  return withdrawn ? Outcome::refused : Outcome::ok;
+}
+
+// Learns where each rank wants its rows.
+template <class Crew>
+FERRY_HD void take_offers(Crew& crew, const DispatchCall& call, const Frame& frame) {
   const i32 me = frame.lane.rank;
-  for (const i32 rank : by_thread(crew, frame.lane.ranks)) {
+  for (const i32 rank : by_rank(crew, frame.lane)) {
     const Offer offer = frame.offer(rank);
     Peer& peer = frame.peers[rank];
     // A rank can always write its own output in place.
@@ -101,20 +112,15 @@ FERRY_HD Outcome take_offers(Crew& crew, const DispatchCall& call, const Frame& 
     peer.row_stride = offer.row_stride;
     peer.slab_rows = offer.slab_rows;
     peer.messages_out = frame.counts(me).tokens_to(rank);
-    peer.queue.tokens = peer.ledger.tokens_from;
   }
-  const bool withdrawn = refuse_if(
-      crew, frame, [&](i32 rank) { return frame.offer(rank).withdrawn; },
-      [&](i32 rank, Report& report) { describe_reason(frame, rank, report); });
-  return withdrawn ? Outcome::refused : Outcome::ok;
 }
 
 template <class Crew>
 FERRY_HD Outcome run_steps(Crew& crew, const DispatchCall& call, const Frame& frame) {
-  if (halted(crew, frame.lane)) return Outcome::halted;
-  if (call.steps.open && open(crew, call, frame) == Outcome::halted) return Outcome::halted;
+  if (call.steps.open ? !open(crew, call, frame) : halted(crew, frame.lane)) return Outcome::halted;
   if (!call.steps.tally && !call.steps.exchange) return Outcome::ok;
 
+  if (casts_early(call)) crew.cast_first_pieces(call);
   if (call.steps.exchange && call.header.offer_follows && crew.block() == 0) {
     publish_offer(crew, frame, call.offer);
   }
@@ -124,12 +130,12 @@ FERRY_HD Outcome run_steps(Crew& crew, const DispatchCall& call, const Frame& fr
     return Outcome::ok;
   }
 
-  if (const Outcome outcome = take_offers(crew, call, frame); outcome != Outcome::ok) return outcome;
-  if (crew.block() == crew.blocks() - 1) record_route(crew, call, frame);
-  fill_padding(crew, call, frame);
+  if (const Outcome outcome = await_offers(crew, frame); outcome != Outcome::ok) return outcome;
+  take_offers(crew, call, frame);
   Duty duty = call.header.ahead ? Duty::receive : Duty::both;
   if (take_up_relays(crew, call, frame)) duty = Duty::all;
-  deal_streams(crew, frame, crew.staff(duty).receivers);
+  deal_streams(crew, frame, crew.staff(duty).receivers, call.format.pieces());
+  crew.sync();
   crew.template work<Scatter, Unpack>(call, frame, duty);
   return Outcome::ok;
 }
@@ -142,7 +148,8 @@ FERRY_HD void run(Crew& crew, const DispatchCall& call) {
   const Outcome own = run_steps(crew, call, frame);
   if (!leave(crew, frame)) return;
   const Outcome outcome = conclude(crew, frame, own);
-  if (outcome != Outcome::ok) spoil(crew, call);
+  if (outcome != Outcome::ok) [[unlikely]]
+    spoil(crew, call);
   if (outcome == Outcome::halted) return abandon(crew, frame);
   if (frame.lane.masks() && call.steps.exchange && outcome == Outcome::ok) void_lost_rows(crew, call, frame);
   if (call.steps.exchange || outcome == Outcome::refused) finish(crew, frame, outcome);

@@ -10,6 +10,39 @@ namespace ferry::core {
 // not seen their counts, and in a group that masks it may have seen other ranks' than the receiver.
 FERRY_HD bool receiver_counts(const Frame& frame, bool ahead) { return ahead || frame.lane.masks(); }
 
+template <class Mover>
+FERRY_HD void fetch_piece(Mover& mover, const DispatchCall& call, Item item) {
+  const Format::Span source = call.format.source_of(item.piece);
+  mover.recycle();
+  mover.fetch(call.rows.address(item.token) + source.first, source.size);
+}
+
+// Quantizes the piece that has been taken in, and leaves its scales in the note.
+template <class Mover>
+FERRY_HD void quantize_piece(Mover& mover, const DispatchCall& call, Item item) {
+  const Shape& shape = call.header.shape;
+  const auto elements_of = [&](i32 piece) { return call.format.source_of(piece).size / size_of(shape.type); };
+  // With a scale a row, it goes once round the row's pieces and comes back to its own.
+  const i32 pieces = call.format.pieces();
+  float largest = 0;
+  for (i32 left = shape.quantization.group == 0 ? pieces : 0, piece = item.piece; left > 0; --left) {
+    largest = std::max(largest, mover.largest(elements_of(piece), shape.type));
+    if (pieces == 1) break;
+    piece = piece + 1 < pieces ? piece + 1 : 0;
+    fetch_piece(mover, call, {piece, item.token});
+    mover.await();
+  }
+  mover.cast({elements_of(item.piece), shape.type, shape.quantization,
+              Note<byte>{mover.note(), shape.picks}.scales<byte>(), largest,
+              call.global_scale ? call.global_scale.at<float>(0) : 1});
+}
+
+// Whether each sender that `kKeepsPiece` quantizes its first while the headers are on their way.
+FERRY_HD bool casts_early(const DispatchCall& call) {
+  return call.header.shape.quantization && call.steps.open && call.steps.exchange && !call.header.ahead &&
+         !call.header.relays;
+}
+
 // Token side: reads each token once, and writes it once to every rank that it picks.
 template <class Agent>
 class Scatter {
@@ -42,26 +75,11 @@ class Scatter {
   }
 
  private:
-  struct Source {
-    const byte* row;
-    i32 bytes;
-  };
-
-  // A piece as the caller holds it, before any cast.
-  [[nodiscard]] FERRY_HD Source source_of(Item item) const {
-    const Shape& shape = call_.header.shape;
-    const Format::Span bytes = call_.format.bytes_of(item.piece);
-    const i32 first = std::min(bytes.first * shape.source_bytes_a_byte(), shape.source_bytes());
-    return {call_.rows.address(item.token) + first,
-            std::min(bytes.size * shape.source_bytes_a_byte(), shape.source_bytes() - first)};
-  }
-
   // The loads of a token wait for each other, so each is worth having in the cache.
   FERRY_HD void prefetch(Item item) {
     const Shape& shape = call_.header.shape;
-    const Source source = source_of(item);
-    auto& mover = agent_.mover();
-    mover.prefetch(source.row, source.bytes);
+    const Format::Span source = call_.format.source_of(item.piece);
+    agent_.mover().prefetch(call_.rows.address(item.token) + source.first, source.size);
     const Format::Span scales = call_.format.scales_of(item.piece);
     for (const i32 i : by_lane(agent_, call_.scales ? scales.size : 0)) {
       agent_.prefetch_word(call_.scales.address(item.token, scales.first + i));
@@ -73,36 +91,11 @@ class Scatter {
   }
 
   FERRY_HD void load(Item item) {
-    const Shape& shape = call_.header.shape;
-    const bool by_row = shape.quantization && shape.quantization.group == 0;
-    float largest = by_row ? largest_in_other_pieces(item) : 0;
-    const i32 elements = fetch(item);
-    write_note_and_legs(item);
     auto& mover = agent_.mover();
+    if (!cast_) fetch_piece(mover, call_, item);
+    write_note_and_legs(item);
     mover.await();
-    if (!shape.quantization) return;
-    if (by_row) largest = std::max(largest, mover.largest(elements, shape.type));
-    mover.cast({elements, shape.type, shape.quantization, note().template scales<byte>(), largest,
-                call_.global_scale ? call_.global_scale.at<float>(0) : 1});
-  }
-
-  // Returns the piece's elements.
-  FERRY_HD i32 fetch(Item item) {
-    const Source source = source_of(item);
-    agent_.mover().recycle();
-    agent_.mover().fetch(source.row, source.bytes);
-    return source.bytes / size_of(call_.header.shape.type);
-  }
-
-  FERRY_HD float largest_in_other_pieces(Item item) {
-    float largest = 0;
-    for (const i32 piece : below(call_.format.pieces())) {
-      if (piece == item.piece) continue;
-      const i32 elements = fetch({piece, item.token});
-      agent_.mover().await();
-      largest = std::max(largest, agent_.mover().largest(elements, call_.header.shape.type));
-    }
-    return largest;
+    if (!std::exchange(cast_, false) && call_.header.shape.quantization) quantize_piece(mover, call_, item);
   }
 
   [[nodiscard]] FERRY_HD Note<byte> note() const { return {agent_.mover().note(), call_.header.shape.picks}; }
@@ -112,17 +105,21 @@ class Scatter {
     const Shape& shape = call_.header.shape;
     if (agent_.lane() == 0) note().head() = {item.token};
 
-    if (call_.scales) note_scales(item);
+    const Format::Span scales = call_.format.scales_of(item.piece);
+    if (agent_.lane() < shape.picks) {
+      agent_.fetch_word(call_.plan + i64{item.token} * shape.picks + agent_.lane());
+      if (shape.weights) agent_.fetch_word(call_.weights.address(item.token, agent_.lane()));
+    }
+    if (call_.scales) note_scales(item.token, scales);
     legs_.set(pack(
         agent_, shape.picks, 0, [&](i32 k) { return note_pick(item.token, k); },
         [](const Pick& pick) { return pick.last != 0; },
         [&](i32 k, const Pick& pick, i32 place) { legs_.data()[place] = leg_of(k, pick, item.piece); }));
   }
 
-  FERRY_HD void note_scales(Item item) {
-    const Format::Span scales = call_.format.scales_of(item.piece);
+  FERRY_HD void note_scales(i32 token, Format::Span scales) {
     const i32 size = call_.header.shape.scale_size;
-    const Input from{call_.scales.address(item.token, scales.first), 0, call_.scales.column_stride};
+    const Input from{call_.scales.address(token, scales.first), 0, call_.scales.column_stride};
     if (copy_at_once(from, {note().template scales<byte>(), 0, size}, scales.size, size)) return;
     with_word(size, [&]<class Word>(Word) {
       for (const i32 i : by_lane(agent_, scales.size))
@@ -152,7 +149,7 @@ class Scatter {
     leg.row = peer.rows + row * peer.row_stride + call_.format.bytes_of(piece).first;
     // The receiver will read the row back if the token has another pick there.
     for (const i32 earlier : below(compact ? 0 : k)) {
-      const Pick& other = note().picks()[earlier];
+      const Pick other = note().picks()[earlier];
       if (other.valid() && other.rank == pick.rank) leg.reuse = Reuse::soon;
     }
     return leg;
@@ -164,6 +161,7 @@ class Scatter {
   TokenWalk walk_;
   Legs<Agent, Awaited::credit> legs_;
   bool loaded_ = false;
+  bool cast_ = Agent::kKeepsPiece && casts_early(call_);  // the first piece is ready
 };
 
 // Expert side: unpacks each note as it lands, and copies the row to wherever it is not yet.
@@ -171,7 +169,9 @@ template <class Agent>
 class Unpack {
  public:
   FERRY_HD Unpack(Agent& agent, const DispatchCall& call, const Frame& frame, Post post)
-      : agent_(agent), call_(call), frame_(frame), walk_(agent, frame, post, call.format.pieces()) {}
+      : agent_(agent), call_(call), frame_(frame), walk_(agent, frame, post, call.format.pieces()) {
+    do_paperwork(agent, post, call, frame);
+  }
 
   [[nodiscard]] FERRY_HD bool done() const { return walk_.done(); }
   [[nodiscard]] FERRY_HD Stall stall() const {
@@ -225,6 +225,7 @@ class Unpack {
     const Shape& shape = call_.header.shape;
     const i32 token = frame_.peers[source].ledger.first_here + item.token;
     const i32 first_byte = call_.format.bytes_of(item.piece).first;
+    const i32 first_scale = call_.format.scales_of(item.piece).first;
     const i32 count = pack(
         agent_, shape.picks, 0,
         [&](i32 k) {
@@ -234,7 +235,9 @@ class Unpack {
         },
         [](i32 row) { return row >= 0; },
         [&](i32 k, i32 row, i32 place) {
-          places[place] = {.row = call_.out_rows.address(row) + first_byte, .number = row};
+          places[place].row = call_.out_rows.address(row) + first_byte;
+          places[place].note = call_.out_scales.of_row(row).address(0, first_scale);
+          places[place].reuse = Reuse::none;
           if (place > 0 || item.piece > 0 || !call_.fresh()) return;
           call_.origins.at<i32>(token, kSourceToken) = source * call_.max_tokens + note.head().token;
           call_.origins.at<i32>(token, kFirstInRank) = note.picks()[k].in_rank;
@@ -262,7 +265,7 @@ class Unpack {
     const i32 expert = row < 0 ? -1 : pick.seat - call_.reader.seating.first_seat(frame_.lane.rank);
     const bool compact = call_.header.shape.layout == Layout::compact;
     if (compact || row >= 0)
-      label(call_, compact ? token : row, compact ? k : 0, expert, row < 0 ? 0 : pick.weight);
+      label(call_, compact ? token * call_.header.shape.picks + k : row, expert, row < 0 ? 0 : pick.weight);
     if (call_.fresh()) call_.origins.at<i32>(token, kFirstRow + k) = row;
   }
 
@@ -270,9 +273,8 @@ class Unpack {
     const Format::Span scales = call_.format.scales_of(piece);
     const i32 size = call_.header.shape.scale_size;
     for (const i32 place : below(scales.size > 0 ? count : 0)) {
-      const Output row = call_.out_scales.of_row(places[place].number);
-      copy_words(agent_, {note.scales<byte>(), 0, size}, {row.address(0, scales.first), 0, row.column_stride},
-                 scales.size, size);
+      copy_words(agent_, {note.scales<byte>(), 0, size},
+                 {places[place].note, 0, call_.out_scales.scales.column_stride}, scales.size, size);
     }
   }
 

@@ -7,17 +7,19 @@
 //   scan(values, n)       an exclusive prefix sum in place, between barriers of its own
 //   count(word, n)        adds to a word of its tables, atomically
 //   await_launch_before() for a launch that may start before the last has ended
-//   fill(bytes, value, n) sets memory together
 //   tables()              memory of the crew's own, of `table_bytes(call)`
 //   plan(call, frame)     fills the plan, its crossings and, in block 0, the ledger's counts
 //   staff(duty)           how many agents the grid gives to each role
-//   work<Sender, Receiver>(call, frame, duty)   runs the roles on its agents, between barriers
+//   cast_first_pieces(call)   see `casts_early`
+//   work<Sender, Receiver>(call, frame, duty)   runs the roles on its agents, between two barriers
 //   Lanes                 the lanes of its agents, for code that needs nothing else of one
 //   Idler                 pause(), reset() and now_ns() for a thread that waits; wake(window) rouses a peer's
 //
-// An *agent* is a warp, or a CPU thread again. Its lanes supply kLanes, lane(), sync(), vote(bool),
-// alike(key) and two hints: prefetch_word(address) for a word that is needed later, and fetch_word for one
-// needed next. It also has the arrays of `Desk`, and a `mover()` that holds one piece of a row at a time:
+// An *agent* is a warp, or a CPU thread again. Its lanes supply
+//   kLanes, lane(), sync(), vote(bool), alike(key)
+//   prefetch_word(address), fetch_word(address)   hints, for a word that is needed later and one needed next
+//   credit(flag, value)   a store that is ordered after their reads
+// It also has the arrays of `Desk`, and a `mover()` that holds one piece of a row at a time:
 //   recycle()                 waits until earlier stores have read the piece and the note
 //   fetch(row, n), fetch_note(note, n), then await()   take in a piece and a note
 //   prefetch(row, n)          says what will be read next
@@ -28,7 +30,6 @@
 //   store(legs, count, n, note_bytes)   writes the piece and the note to each leg that has a place for them
 //   store(row, n)             writes the piece to one place
 //   flush()                   waits until the stores are complete, so that a release covers them
-//   credit(flag, value)       a store that is ordered after the agent's reads of the slot
 #pragma once
 
 #include "core/call.hpp"
@@ -135,16 +136,23 @@ struct Frame : Tables, Site {
   template <class Idler>
   FERRY_HD void signal(i32 rank, u64& flag, u64 value, const void* data, i32 bytes,
                        Order order = Order::strict) const {
-    if (is_remote(rank)) {
-      add_relaxed(lane.traffic[rank].messages, u64{1});
-      post(*lane.parcels, *lane.tickets,
-           {static_cast<const byte*>(data), &flag, value, static_cast<u16>(bytes / 4), order});
-    } else {
-      store_release(flag, value);
-      Idler::wake(lane.peers[rank].window);
-    }
+    // One store for both kinds of peer, so that the lanes of a warp share its fence.
+    const bool remote = is_remote(rank);
+    Release release{&flag, value};
+    if (remote) release = wrap(*lane.parcels, *lane.tickets, release, data, bytes, order);
+    store_release(*release.word, release.value);
+    if (!remote) return Idler::wake(lane.peers[rank].window);
+    add_relaxed(lane.traffic[rank].messages, u64{1});
+    nudge_if_due(*lane.parcels, release.value);
   }
 };
+
+// The calling thread's share of the ranks. It is the crew's last threads that write and poll flags, since the
+// first have picks to number and rows to send.
+template <class Crew>
+FERRY_HD Indices<i32> by_rank(const Crew& crew, const Lane& lane) {
+  return {crew.threads() - 1 - crew.thread(), lane.ranks, crew.threads()};
+}
 
 // Which of a call's two roles run together. `all` is both, and those of relay_roles.hpp.
 enum class Duty : u8 { send, receive, both, all };
@@ -156,9 +164,6 @@ struct Staff {
 };
 
 // An agent's number among all that play its role in the grid.
-struct Post {
-  i32 index;
-  i32 count;
-};
+using Post = Share;
 
 }  // namespace ferry::core

@@ -11,7 +11,7 @@ enum class Outcome : u8 { ok, refused, halted };
 template <class Crew>
 FERRY_HD Frame enter(Crew& crew, const Lane& lane, Errand errand, i32 experts) {
   const Frame frame{Tables(crew.tables(), lane.ranks, experts), {lane, errand, lane.state->sequence + 1}};
-  for (const i32 rank : by_thread(crew, lane.ranks)) {
+  for (const i32 rank : by_rank(crew, lane)) {
     frame.peers[rank].in = lane.inbox(rank);
     frame.peers[rank].out = lane.outbox(rank);
     if (lane.spans_nodes()) frame.peers[rank].remote = lane.is_remote(rank);
@@ -21,27 +21,38 @@ FERRY_HD Frame enter(Crew& crew, const Lane& lane, Errand errand, i32 experts) {
   return frame;
 }
 
+FERRY_HD bool is_halted(const Lane& lane) { return load_relaxed<Scope::rank>(*lane.halted) != 0; }
+
 // A barrier, after which the whole crew knows whether a wait of this rank has timed out.
 template <class Crew>
 FERRY_HD bool halted(Crew& crew, const Lane& lane) {
-  return crew.any(crew.thread() == 0 && load_relaxed<Scope::rank>(*lane.halted) != 0);
+  return crew.any(crew.thread() == 0 && is_halted(lane));
 }
 
-// The thread that keeps the flight recorder. The first ones write and poll the flags, and must not be held
-// up.
+// The thread that keeps the flight recorder. It holds up neither the flags nor the first rows.
 template <class Crew>
 FERRY_HD bool is_scribe(const Crew& crew) {
-  return crew.thread() == crew.threads() - 1;
+  return crew.thread() == crew.threads() / 2;
 }
 
-// Starts a call. Headers and rings are written once a call, so no one may touch a peer's until it has read
-// the last call's.
 template <class Crew>
-FERRY_HD bool await_previous_call(Crew& crew, const Frame& frame, i32 tokens = 0) {
-  if (crew.block() == 0 && is_scribe(crew))
+FERRY_HD void record_start(Crew& crew, const Frame& frame, i32 tokens = 0) {
+  if (crew.block() == 0 && is_scribe(crew) && !is_halted(frame.lane))
     frame.lane.state->log.start(frame.sequence, frame.errand.operation, tokens, Crew::Idler::now_ns());
+}
+
+// Headers and rings are written once a call, so no one may touch a peer's until it has read the last call's.
+// A barrier. False: this rank has halted.
+template <class Crew>
+FERRY_HD bool await_previous_call(Crew& crew, const Frame& frame) {
   const u64 last = frame.sequence - 1;
-  if (!await_ranks(crew, frame, Milestone::finished, last, FERRY_WAIT_FOR(previous_call))) return false;
+  bool ok = true;
+  for (const i32 rank : by_rank(crew, frame.lane)) {
+    ok = ok && !is_halted(frame.lane) &&
+         await<typename Crew::Idler>(frame, FERRY_WAIT_FOR(previous_call), rank, last,
+                                     [&] { return load_acquire(frame.reached(Milestone::finished, rank)); });
+  }
+  if (crew.any(!ok)) return false;
   if (!frame.lane.spans_nodes()) return true;
   // A rank finishes a call that is refused without waiting for its bytes, which could then land on this
   // call's.
@@ -68,7 +79,7 @@ FERRY_HD void announce(Crew& crew, const Frame& frame, Milestone milestone, Writ
   const u64 value = milestone == Milestone::headed ? Heading::of(frame.sequence, frame.errand.operation).word
                                                    : frame.sequence;
   crew.sync();
-  for (const i32 rank : by_thread(crew, lane.ranks)) {
+  for (const i32 rank : by_rank(crew, lane)) {
     if (is_masked(lane, rank)) continue;
     byte* const box = frame.peers[rank].out;
     const Run run = write(WindowLayout::notice(box), rank);
@@ -138,8 +149,9 @@ FERRY_HD bool refuse_if(Crew& crew, const Frame& frame, Wrong wrong, Describe de
   const Lane& lane = frame.lane;
   const auto at_fault = [&](i32 rank) { return frame.present(rank) && wrong(rank); };
   bool found = false;
-  for (const i32 rank : by_thread(crew, lane.ranks)) found |= at_fault(rank);
-  if (!crew.any(found)) return false;
+  for (const i32 rank : by_rank(crew, lane)) found |= at_fault(rank);
+  if (!crew.any(found)) [[likely]]
+    return false;
   if (crew.thread() != 0) return true;
   if (lane.masks()) store_relaxed(lane.state->called_off, frame.sequence);
   for (const i32 rank : below(crew.block() == 0 ? lane.ranks : 0)) {
@@ -199,7 +211,7 @@ FERRY_HD bool await_headers(Crew& crew, const Frame& frame, Output waits) {
   const bool records = crew.block() == 0 && is_scribe(crew);
   const u64 start = records ? Idler::now_ns() : 0;
   bool ok = true;
-  for (const i32 rank : by_thread(crew, frame.lane.ranks)) {
+  for (const i32 rank : by_rank(crew, frame.lane)) {
     u64 waited = 0;
     const auto read = [&] { return load_acquire(frame.reached(Milestone::headed, rank)); };
     ok = ok &&
@@ -214,11 +226,46 @@ FERRY_HD bool await_headers(Crew& crew, const Frame& frame, Output waits) {
   return ok;
 }
 
+// Whether the call is as most are: every rank has come, with this `shape` and no complaint. A barrier.
 template <class Crew>
-FERRY_HD Outcome compare_headers(Crew& crew, const Frame& frame, Output waits = {}) {
-  if (!await_headers(crew, frame, waits) ||
-      forsaken(crew, frame, FERRY_WAIT_FOR(company), [](i32) { return true; }))
-    return Outcome::halted;
+FERRY_HD bool all_is_well(Crew& crew, const Frame& frame, const Shape& shape) {
+  bool wrong = false;
+  for (const i32 rank : by_rank(crew, frame.lane)) {
+    if (!frame.present(rank)) continue;
+    const Header& header = frame.header(rank);
+    wrong |= load_relaxed(frame.reached(Milestone::abandoned, rank)) >= frame.sequence;
+    wrong |= header.status != Status::ok;
+    wrong |= !(header.shape == shape);
+  }
+  return !crew.any(wrong);
+}
+
+// Asks for the headers and `counts` words behind each, so that the loads that follow do not each take a trip.
+template <class Crew>
+FERRY_HD void fetch_notices(Crew& crew, const Frame& frame, i32 counts) {
+  using Lanes = typename Crew::Lanes;
+  constexpr i32 kSector = 32;
+  constexpr i32 kMostBytes = 16 << 10;  // of all ranks together, or the cache would not keep them
+  const i32 bytes = i32{sizeof(Offer) + sizeof(Header)} + counts * i32{sizeof(i32)};
+  if (Lanes::kLanes == 1 || frame.lane.ranks > kMostBytes / bytes) return;
+  for (const i32 rank :
+       Indices(crew.thread() / Lanes::kLanes, frame.lane.ranks, crew.threads() / Lanes::kLanes)) {
+    const auto* const first = reinterpret_cast<const byte*>(&frame.notice(rank).offer);
+    for (const i32 offset : Indices(Lanes::lane() * kSector, bytes, Lanes::kLanes * kSector))
+      Lanes::fetch_word(first + offset);
+  }
+}
+
+// `shape` is this rank's own.
+template <class Crew>
+FERRY_HD Outcome compare_headers(Crew& crew, const Frame& frame, const Shape& shape, Output waits,
+                                 i32 counts = 0) {
+  if (!await_headers(crew, frame, waits)) return Outcome::halted;
+  fetch_notices(crew, frame, counts);
+  if (all_is_well(crew, frame, shape)) [[likely]]
+    return Outcome::ok;
+
+  if (forsaken(crew, frame, FERRY_WAIT_FOR(company), [](i32) { return true; })) return Outcome::halted;
   const bool refused =
       refuse_if(
           crew, frame, [&](i32 rank) { return frame.header(rank).status != Status::ok; },
@@ -280,9 +327,18 @@ FERRY_HD Outcome conclude(Crew& crew, const Frame& frame, Outcome own) {
 // Ends the call: this rank will read nothing more of it, so the peers may write the next.
 template <class Crew>
 FERRY_HD void finish(Crew& crew, const Frame& frame, Outcome outcome) {
-  if (frame.lane.spans_nodes() && outcome != Outcome::ok && crew.thread() == 0)
-    frame.lane.state->unread = frame.sequence;
-  announce(crew, frame, Milestone::finished);
+  if (frame.lane.masks() || frame.lane.spans_nodes()) {
+    if (outcome != Outcome::ok && crew.thread() == 0) frame.lane.state->unread = frame.sequence;
+    announce(crew, frame, Milestone::finished);
+  } else {
+    // All that this rank wrote has had a flag of its own, so this one is the credit for the whole box.
+    crew.sync();
+    for (const i32 rank : by_rank(crew, frame.lane)) {
+      Crew::Lanes::credit(WindowLayout::milestone(frame.peers[rank].out, Milestone::finished),
+                          frame.sequence);
+      Crew::Idler::wake(frame.lane.peers[rank].window);
+    }
+  }
   if (crew.thread() == 0) frame.lane.state->sequence = frame.sequence;
   if (is_scribe(crew)) frame.lane.state->log.end(frame.sequence, Crew::Idler::now_ns());
 }

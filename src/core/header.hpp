@@ -1,6 +1,8 @@
 // What each rank tells every other at the start of a call.
 #pragma once
 
+#include <array>
+
 #include "core/loops.hpp"
 #include "core/quantize.hpp"
 
@@ -25,8 +27,17 @@ struct alignas(16) Shape {
   i32 alignment = 0;
   u32 placement = 0;  // a hash of the table
   i32 route = 0;      // the stamp of the route that the call follows
+  u64 unused = 0;     // in place of padding
 
-  bool operator==(const Shape&) const = default;
+  // By words, which a GPU loads all at once.
+  FERRY_HD bool operator==(const Shape& other) const {
+    using Words = std::array<u64, sizeof(Shape) / sizeof(u64)>;
+    const auto mine = std::bit_cast<Words>(*this);
+    const auto theirs = std::bit_cast<Words>(other);
+    u64 differences = 0;
+    for (std::size_t i = 0; i < mine.size(); ++i) differences |= mine[i] ^ theirs[i];
+    return differences == 0;
+  }
 
   // The bytes of the caller's row that make one that travels.
   [[nodiscard]] FERRY_HD i32 source_bytes_a_byte() const {
@@ -34,6 +45,7 @@ struct alignas(16) Shape {
   }
   [[nodiscard]] FERRY_HD i32 source_bytes() const { return columns * size_of(type); }
 };
+static_assert(std::has_unique_object_representations_v<Shape>);
 
 enum class Status : u8 {
   ok,

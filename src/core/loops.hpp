@@ -14,12 +14,16 @@ class Indices {
 
   [[nodiscard]] FERRY_HD Indices begin() const { return *this; }
   [[nodiscard]] FERRY_HD Index end() const { return end_; }
-  FERRY_HD Index operator*() const { return index_; }
+  FERRY_HD Index operator*() const {
+#ifdef __CUDA_ARCH__
+    asm volatile(".pragma \"nounroll\";");  // It counts only in a loop's first block.
+#endif
+    return index_;
+  }
   FERRY_HD bool operator!=(Index end) const { return index_ < end; }
   FERRY_HD void operator++() {
     index_ += stride_;
 #ifdef __CUDA_ARCH__
-    asm volatile(".pragma \"nounroll\";");
     if constexpr (sizeof(Index) == sizeof(i32)) {
       asm("" : "+r"(index_));
     } else {
@@ -37,16 +41,37 @@ FERRY_HD Indices<Index> below(Index end) {
   return {0, end, 1};
 }
 
+// One of several threads that divide a loop among them.
+struct Share {
+  i32 index;
+  i32 count;
+
+  template <class Index>
+  [[nodiscard]] FERRY_HD Indices<Index> of(Index end) const {
+    return {static_cast<Index>(index), end, static_cast<Index>(count)};
+  }
+};
+
+template <class Crew>
+FERRY_HD Share among_threads(const Crew& crew) {
+  return {crew.thread(), crew.threads()};
+}
+
+template <class Agent>
+FERRY_HD Share among_lanes(const Agent& agent) {
+  return {agent.lane(), Agent::kLanes};
+}
+
 // The calling thread's share of `below(end)` within its crew.
 template <class Crew, class Index>
 FERRY_HD Indices<Index> by_thread(const Crew& crew, Index end) {
-  return {static_cast<Index>(crew.thread()), end, static_cast<Index>(crew.threads())};
+  return among_threads(crew).of(end);
 }
 
 // The calling lane's share of `below(end)` within its agent.
 template <class Agent>
 FERRY_HD Indices<i32> by_lane(const Agent& agent, i32 end) {
-  return {agent.lane(), end, Agent::kLanes};
+  return among_lanes(agent).of(end);
 }
 
 }  // namespace ferry::core

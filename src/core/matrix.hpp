@@ -1,6 +1,7 @@
 // Strided arrays as the protocol sees them. Strides count bytes, and offsets are 64-bit.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 #include <type_traits>
 
@@ -85,6 +86,18 @@ FERRY_HD bool copy_at_once([[maybe_unused]] Input from, [[maybe_unused]] Output 
   return false;
 }
 
+// Sets `count` bytes. A CPU's threads share out no single array.
+FERRY_HD void fill([[maybe_unused]] Share share, byte* bytes, byte value, i64 count) {
+#ifdef __CUDA_ARCH__
+  const u32 word = static_cast<u32>(value) * 0x0101'0101U;
+  const i64 vectors = reinterpret_cast<std::uintptr_t>(bytes) % 16 == 0 ? count / 16 : 0;
+  for (const i64 i : share.of(vectors)) reinterpret_cast<uint4*>(bytes)[i] = {word, word, word, word};
+  for (const i64 i : share.of(count - vectors * 16)) bytes[vectors * 16 + i] = value;
+#else
+  std::fill_n(bytes, count, value);
+#endif
+}
+
 // An agent copies the first `count` elements of a row, each of `size` bytes.
 template <class Agent>
 FERRY_HD void copy_words(const Agent& agent, Input from, Output to, i32 count, i32 size) {
@@ -103,8 +116,8 @@ struct ScaleOutput {
   bool tiled = false;
   i64 slab_stride = 0;
 
-  [[nodiscard]] FERRY_HD Output of_row(i32 row) const {
-    const i32 slab = slab_rows == 0 ? 0 : row / slab_rows;
+  [[nodiscard]] FERRY_HD Output of_row(u32 row) const {
+    const u32 slab = slab_rows == 0 ? 0 : row / slab_rows;
     const u32 place = row - slab * slab_rows;
     byte* const first =
         tiled ? scales.address(place / kTileRows) + (place % 32 * 4 + place / 32 % 4) * sizeof(u32)

@@ -38,7 +38,7 @@ class Format {
   Format() = default;
 
   Format(const Shape& shape, const WindowLayout& window)
-      : row_bytes_(shape.row_bytes), scales_(shape.scales) {
+      : row_bytes_(shape.row_bytes), source_bytes_(shape.source_bytes()), scales_(shape.scales) {
     const bool combine = shape.operation == Operation::combine;
     const i64 values = shape.weights ? shape.picks : 0;
     const i64 fixed =
@@ -63,6 +63,7 @@ class Format {
       if (slot <= slot_limit) break;
     }
     piece_bytes_ = static_cast<i32>(row_part);
+    piece_source_bytes_ = piece_bytes_ * shape.source_bytes_a_byte();
 
     const auto ring_of = [&](i64 bytes, i64 slot_bytes, i64 note_offset) {
       return Ring{static_cast<u32>(std::max(bytes / slot_bytes, min_slots)), static_cast<u32>(slot_bytes),
@@ -89,6 +90,10 @@ class Format {
     i32 size;
   };
   [[nodiscard]] FERRY_HD Span bytes_of(i32 piece) const { return cut(piece, piece_bytes_, row_bytes_); }
+  // As the caller holds it, before any cast.
+  [[nodiscard]] FERRY_HD Span source_of(i32 piece) const {
+    return cut(piece, piece_source_bytes_, source_bytes_);
+  }
   [[nodiscard]] FERRY_HD Span scales_of(i32 piece) const { return cut(piece, piece_scales_, scales_); }
 
   FERRY_HD static Span cut(i32 piece, i32 each, i32 total) {
@@ -97,8 +102,8 @@ class Format {
   }
 
  private:
-  i32 row_bytes_ = 0, scales_ = 0;
-  i32 pieces_ = 1, piece_bytes_ = 0, piece_scales_ = 0, note_bytes_ = 0;
+  i32 row_bytes_ = 0, source_bytes_ = 0, scales_ = 0;
+  i32 pieces_ = 1, piece_bytes_ = 0, piece_source_bytes_ = 0, piece_scales_ = 0, note_bytes_ = 0;
   Ring rings_[5];
 };
 

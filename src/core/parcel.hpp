@@ -2,22 +2,31 @@
 // memory.
 #pragma once
 
+#include <bit>
+
 #include "core/portable.hpp"
 
 namespace ferry::core {
 
 // A ring's messages and credits are `loose`. They may pass each other, and their sender will `nudge` before
 // it waits or ends.
-enum class Order : u8 { strict, loose };
+enum class Order : u16 { strict, loose };
 
 // Bytes of an outbox that are ready, if any, and the flag to set behind them.
 struct alignas(32) Parcel {
+  struct Label {
+    u16 words;  // of 4 bytes. A slot, and the largest counts, have fewer than 2^16.
+    Order order;
+    u32 ticket = 0;  // its place in the queue, plus 1
+  };
+
   const byte* data;
   u64* flag;
   u64 value;
-  u16 words;  // of 4 bytes. A slot, and the largest counts, have fewer than 2^16.
-  Order order;
-  u32 ticket = 0;  // Its place in the queue, plus 1. Released last.
+  u64 label;  // released last
+
+  FERRY_HD static u64 word_of(Label label) { return std::bit_cast<u64>(label); }
+  static Label label_of(u64 word) { return std::bit_cast<Label>(word); }
 };
 
 struct ParcelQueue {
@@ -44,22 +53,34 @@ FERRY_HD void nudge([[maybe_unused]] const ParcelQueue& queue) {
 #endif
 }
 
-// The proxy takes parcels in the order of their tickets, whatever the network does. So this waits for no
-// peer.
-FERRY_HD void post(ParcelQueue& queue, Tickets& tickets, const Parcel& parcel) {
+// A release store that has yet to be made.
+struct Release {
+  u64* word;
+  u64 value;
+};
+
+// Fills the queue's next entry, but for its label. The proxy takes parcels in the order of their tickets,
+// whatever the network does. So this waits for no peer.
+FERRY_HD Release wrap(ParcelQueue& queue, Tickets& tickets, Release flag, const void* data, i32 bytes,
+                      Order order) {
   const u64 place = add_relaxed(tickets.issued, u64{1});
   while (place >= load_acquire<Scope::rank>(tickets.taken) + ParcelQueue::kParcels) {
     nudge(queue);
     store_release(tickets.taken, load_acquire(queue.taken));
   }
   Parcel& entry = queue.parcels[place % ParcelQueue::kParcels];
-  entry.data = parcel.data;
-  entry.flag = parcel.flag;
-  entry.value = parcel.value;
-  entry.words = parcel.words;
-  entry.order = parcel.order;
-  store_release(entry.ticket, static_cast<u32>(place + 1));
-  if (parcel.order == Order::strict || place % queue.batch == 0) nudge(queue);
+  entry.data = static_cast<const byte*>(data);
+  entry.flag = flag.word;
+  entry.value = flag.value;
+  return {&entry.label, Parcel::word_of({static_cast<u16>(bytes / 4), order, static_cast<u32>(place + 1)})};
+}
+
+// Once a parcel's label has been released.
+FERRY_HD void nudge_if_due([[maybe_unused]] const ParcelQueue& queue, [[maybe_unused]] u64 word) {
+#ifndef __CUDA_ARCH__
+  const Parcel::Label label = Parcel::label_of(word);
+  if (label.order == Order::strict || label.ticket % queue.batch == 0) nudge(queue);
+#endif
 }
 
 }  // namespace ferry::core

@@ -29,7 +29,8 @@ class Seating {
   [[nodiscard]] FERRY_HD Home home(i32 expert) const {
     if (homes_ != nullptr) return homes_[expert];
     const bool on_larger = expert < larger_ * (share_ + 1);
-    const i32 rank = on_larger ? expert / (share_ + 1) : (expert - larger_) / share_;
+    const u32 rank =
+        static_cast<u32>(on_larger ? expert : expert - larger_) / (share_ + (on_larger ? 1U : 0U));
     return {static_cast<i16>(expert), static_cast<i16>(rank)};
   }
 

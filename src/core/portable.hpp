@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #ifdef __CUDACC__
 #include <cuda/atomic>
@@ -91,7 +92,14 @@ FERRY_HD void store_relaxed(T& word, T value) {
 
 template <class T>
 FERRY_HD T add_relaxed(T& word, T value) {
+#ifdef __CUDA_ARCH__
+  // Unlike an `atomic_ref`, this does not wait for a result that is not used.
+  using Word = std::conditional_t<sizeof(T) == sizeof(u64), unsigned long long, u32>;
+  __builtin_assume(__isGlobal(&word));
+  return static_cast<T>(atomicAdd(reinterpret_cast<Word*>(&word), static_cast<Word>(value)));
+#else
   return AtomicRef<T, Scope::rank>(word).fetch_add(value, atomics::memory_order_relaxed);
+#endif
 }
 
 template <class T>

@@ -34,7 +34,7 @@ struct Cast {
   Type type;
   Quantization how;
   byte* scales;   // in the note
-  float largest;  // with a scale a row: the largest magnitude in it
+  float largest;  // with a scale a row: the largest magnitude in it. Otherwise 0.
   float global;   // NVFP4's factor on the scales
 
   // Whole words of scales are written, so there may be groups with no element.

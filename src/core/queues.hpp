@@ -36,33 +36,35 @@ class TokenWalk {
 };
 
 // Queues are dealt out as *streams*: every n-th token of one peer. With enough agents, each has one stream.
-FERRY_HD constexpr i32 streams_an_agent(i32 ranks, i32 agents) { return ceil_div(2 * ranks, agents); }
+FERRY_HD constexpr i32 streams_an_agent(i32 ranks, i32 agents) {
+  return agents >= 2 * ranks ? 1 : ceil_div(2 * ranks, agents);
+}
 
 // Gives each peer one stream if its queue holds anything, and the rest in proportion to the queues' lengths.
+// A small batch takes the first streams, an item each. It needs a barrier before and after.
 template <Queue Peer::* kQueue = &Peer::queue, class Crew>
-FERRY_HD void deal_streams(Crew& crew, const Frame& frame, i32 agents) {
-  if (agents == 0) return;
+FERRY_HD void deal_streams(Crew& crew, const Frame& frame, i32 agents, i32 pieces) {
   const i32 ranks = frame.lane.ranks;
-  const i32 streams = agents * streams_an_agent(ranks, agents);
-  crew.sync();
-  for (const i32 rank : by_thread(crew, ranks)) {
-    i64 total = 0;
-    i64 before = 0;
+  for (const i32 rank : by_rank(crew, frame.lane)) {
+    // The queues that hold anything, and their items past the first.
     i32 busy = 0;
     i32 busy_before = 0;
+    float more = 0;
+    float more_before = 0;
     for (const i32 other : below(ranks)) {
       if (other == rank) {
-        before = total;
         busy_before = busy;
+        more_before = more;
       }
-      const i32 tokens = (frame.peers[other].*kQueue).tokens;
-      total += tokens;
-      busy += tokens > 0 ? 1 : 0;
+      const u32 items = static_cast<u32>((frame.peers[other].*kQueue).tokens) * pieces;
+      if (items == 0) continue;
+      ++busy;
+      more += static_cast<float>(items - 1);
     }
-    (frame.peers[rank].*kQueue).first_stream =
-        total == 0 ? 0 : busy_before + static_cast<i32>((streams - busy) * before / total);
+    const auto spare = static_cast<float>(agents * streams_an_agent(ranks, agents) - busy);
+    const float share = more <= spare ? more_before : std::min(more_before * (spare / more), spare);
+    (frame.peers[rank].*kQueue).first_stream = busy_before + static_cast<i32>(share);
   }
-  crew.sync();
 }
 
 template <class Agent, Queue Peer::* kQueue = &Peer::queue>

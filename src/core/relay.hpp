@@ -29,7 +29,7 @@ FERRY_HD float pick_value(const Leg* legs, const Term* terms, i32 count, i32 k, 
     if (legs[i].rank == teller) value = note[k];
     if (teller != kEveryRank) continue;
     of_node += note[k];
-    if (terms[i].closes) value += std::exchange(of_node, 0.0F);
+    if (terms[i].closes != 0) value += std::exchange(of_node, 0.0F);
   }
   return value;
 }
@@ -41,7 +41,7 @@ FERRY_HD i16 teller_of(const CombineCall& call, const Pick& pick) {
 
 // The gateway that a pick stands for, being the token's last on that node. Or none.
 FERRY_HD i32 gateway_of(const DispatchCall& call, const Pick& pick, i32 token, i32 k) {
-  if (!call.lane.relays() || pick.last == 0) return kNoRank;
+  if (pick.last == 0) return kNoRank;
   const PickReader& reader = call.reader;
   const Whereabouts* const map = call.lane.map.ranks;
   for (const i32 later : Indices(k + 1, reader.picks, 1)) {
@@ -59,11 +59,11 @@ FERRY_HD bool take_up_relays(Crew& crew, const Call& call, const Frame& frame) {
   const Lane& lane = frame.lane;
   if (!lane.relays()) return false;
   bool flat = false;
-  for (const i32 rank : by_thread(crew, lane.ranks)) flat |= !frame.header(rank).relays;
+  for (const i32 rank : by_rank(crew, lane)) flat |= !frame.header(rank).relays;
   if (crew.any(flat)) return false;
 
   const Shape& shape = call.header.shape;
-  for (const i32 rank : by_thread(crew, lane.ranks)) {
+  for (const i32 rank : by_rank(crew, lane)) {
     const Whereabouts where = lane.map.ranks[rank];
     Peer& peer = frame.peers[rank];
     peer.gateway = where.gateway;
@@ -73,7 +73,8 @@ FERRY_HD bool take_up_relays(Crew& crew, const Call& call, const Frame& frame) {
     (shape.operation == Operation::combine ? peer.messages_in : peer.messages_out) =
         call.ledger.sent().tokens_via(rank, shape.experts);
   }
-  deal_streams<&Peer::relayed>(crew, frame, crew.staff(Duty::all).relays);
+  crew.sync();
+  deal_streams<&Peer::relayed>(crew, frame, crew.staff(Duty::all).relays, call.format.pieces());
   return true;
 }
 

@@ -9,31 +9,34 @@
 namespace ferry::core {
 
 // Whether what is stored will be read again soon, and should stay in the cache while other rows stream past.
-enum class Reuse : u8 { none, soon };
+enum class Reuse : u32 { none, soon };
 
-// One destination or source of the piece that an agent is working on.
-struct Leg {
+// One destination or source of the piece that an agent is working on. Neither this nor a `Term` has
+// padding, with which a GPU would store them byte by byte.
+struct alignas(16) Leg {
   byte* row = nullptr;
-  byte* note = nullptr;
+  byte* note = nullptr;   // where the leg ends in this rank's output: the row's scales
   u64* gate = nullptr;    // must show its lap before the slot is touched
   u64* signal = nullptr;  // is set to `lap` afterwards
   u32 lap = 0;
   i32 rank = 0;
-  i32 number = 0;  // of the row, where the leg ends in this rank's output
   Reuse reuse = Reuse::none;
+  u32 unused = 0;
 };
+static_assert(std::has_unique_object_representations_v<Leg>);
 
-struct Term {
+struct alignas(16) Term {
   const byte* row;
   float weight;
-  bool closes = true;  // it is the last of its node
+  u32 closes = 1;  // it is the last of its node
 };
+static_assert(sizeof(Term) == 16);
 
 // By node: each node's terms are summed and rounded, and then those sums are.
 enum class Rounding : u8 { once, by_node };
 
 // A position in one peer's queue: see queues.hpp.
-struct Cursor {
+struct alignas(16) Cursor {
   i32 rank;
   u32 next;
   u32 stride;
@@ -61,35 +64,36 @@ struct Desk {
 // No agent is 2^24 laps ahead of another, so the low bits of the lap are enough.
 FERRY_HD u64 flag_value(u64 sequence, u32 lap) { return sequence << 24U | (lap & 0xff'ffffU); }
 
-// Messages are numbered through all passes.
+// A message's place in the ring of `box`, without its flags. Messages are numbered through all passes.
+struct Slot {
+  FERRY_HD Slot(const Frame& frame, const Ring& ring, const Track& track, byte* box, u32 message)
+      : leg{.lap = message / ring.slots, .rank = track.rank}, number(message - leg.lap * ring.slots) {
+    byte* const place = frame.lane.layout.ring(box) + i64{number} * ring.slot_bytes;
+    leg.row = track.way == Way::direct ? nullptr : place;
+    leg.note = place + ring.note_offset;
+  }
+
+  Leg leg;
+  u32 number;
+};
+
 FERRY_HD Leg outgoing(const Frame& frame, const Format& format, const Track& track, u32 message) {
   const WindowLayout& layout = frame.lane.layout;
-  const Ring& ring = format.ring(track.way);
-  const u32 lap = message / ring.slots;
-  const u32 slot = message - lap * ring.slots;
-  byte* const place = layout.ring(track.out) + i64{slot} * ring.slot_bytes;
+  auto [leg, slot] = Slot(frame, format.ring(track.way), track, track.out, message);
   // The first lap needs no credit: the peer has finished the lane's previous call.
-  return {.row = track.way == Way::direct ? nullptr : place,
-          .note = place + ring.note_offset,
-          .gate = lap == 0 ? nullptr : layout.freed(track.in, slot),
-          .signal = layout.filled(track.out, slot),
-          .lap = lap,
-          .rank = track.rank,
-          .reuse = track.way == Way::direct ? Reuse::none : Reuse::soon};
+  leg.gate = leg.lap == 0 ? nullptr : layout.freed(track.in, slot);
+  leg.signal = layout.filled(track.out, slot);
+  leg.reuse = track.way == Way::direct ? Reuse::none : Reuse::soon;
+  return leg;
 }
 
 FERRY_HD Leg incoming(const Frame& frame, const Format& format, const Track& track, u32 message, u32 end) {
   const WindowLayout& layout = frame.lane.layout;
   const Ring& ring = format.ring(track.way);
-  const u32 lap = message / ring.slots;
-  const u32 slot = message - lap * ring.slots;
-  byte* const place = layout.ring(track.in) + i64{slot} * ring.slot_bytes;
-  return {.row = track.way == Way::direct ? nullptr : place,
-          .note = place + ring.note_offset,
-          .gate = layout.filled(track.in, slot),
-          .signal = message + ring.slots < end ? layout.freed(track.out, slot) : nullptr,
-          .lap = lap,
-          .rank = track.rank};
+  auto [leg, slot] = Slot(frame, ring, track, track.in, message);
+  leg.gate = layout.filled(track.in, slot);
+  leg.signal = message + ring.slots < end ? layout.freed(track.out, slot) : nullptr;
+  return leg;
 }
 
 // The legs that an agent is working on, in its desk.
@@ -177,7 +181,7 @@ class Legs {
     const u64 value = flag_value(frame.sequence, leg.lap);
     if (frame.is_remote(leg.rank))
       return frame.signal<typename Agent::Idler>(leg.rank, *leg.signal, value, nullptr, 0, Order::loose);
-    agent.mover().credit(*leg.signal, value);
+    agent.credit(*leg.signal, value);
     Agent::Idler::wake(frame.lane.peers[leg.rank].window);
   }
 

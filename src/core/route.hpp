@@ -112,21 +112,21 @@ struct PickReader {
   [[nodiscard]] FERRY_HD bool is_expert(i64 id) const { return id >= 0 && id < experts; }
   [[nodiscard]] FERRY_HD bool is_bad(i64 id) const { return id != -1 && !is_expert(id); }
 
-  // A pick without its ordinals. A bad id reads as no expert.
-  [[nodiscard]] FERRY_HD Pick read(i32 token, i32 k) const {
-    Pick pick;
-    const i64 expert = id(token, k);
-    if (!is_expert(expert)) return pick;
-    const Home home = seating.home(static_cast<i32>(expert));
-    bool again = false;
-    for (const i32 later : Indices(k + 1, picks, 1)) {
-      const i64 other = id(token, later);
-      again |= is_expert(other) && seating.holds(home.rank, static_cast<i32>(other));
+  // A pick's seat and rank. A bad id reads as no expert.
+  [[nodiscard]] FERRY_HD Pick locate(i64 id) const {
+    if (!is_expert(id)) return {};
+    const Home home = seating.home(static_cast<i32>(id));
+    return {.seat = home.seat, .rank = static_cast<u16>(home.rank)};
+  }
+
+  // Whether any of a token's picks, from number `first` on, lies on `rank`.
+  [[nodiscard]] FERRY_HD bool reaches(i32 rank, i32 token, i32 first) const {
+    bool found = false;
+    for (const i32 k : Indices(first, picks, 1)) {
+      const i64 other = id(token, k);
+      found |= is_expert(other) && seating.holds(rank, static_cast<i32>(other));
     }
-    pick.seat = home.seat;
-    pick.rank = static_cast<u16>(home.rank);
-    pick.last = again ? 0 : 1;
-    return pick;
+    return found;
   }
 };
 

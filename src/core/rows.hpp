@@ -5,12 +5,15 @@
 
 namespace ferry::core {
 
+FERRY_HD i32 picks_from(const Frame& frame, i32 rank, i32 seat) {
+  return frame.lane.masks() ? frame.peers[rank].picks[seat] : frame.counts(rank).picks_of(seat);
+}
+
 // The picks of one expert by the ranks below `end`.
 FERRY_HD i32 picks_below(const Frame& frame, i32 seat, i32 end) {
   i32 picks = 0;
   FERRY_UNROLL(4)
-  for (i32 rank = 0; rank < end; ++rank)
-    picks += frame.lane.masks() ? frame.peers[rank].picks[seat] : frame.counts(rank).picks_of(seat);
+  for (i32 rank = 0; rank < end; ++rank) picks += picks_from(frame, rank, seat);
   return picks;
 }
 
@@ -49,20 +52,28 @@ FERRY_HD void add_up_counts(Crew& crew, const DispatchCall& call, const Frame& f
   const i32 ranks = frame.lane.ranks;
   const i32 first = call.reader.seating.first_seat(me);
   if (frame.lane.masks()) {
-    for (const i32 rank : by_thread(crew, ranks)) frame.peers[rank].picks = picks_of(call, frame, rank);
+    for (const i32 rank : by_rank(crew, frame.lane)) frame.peers[rank].picks = picks_of(call, frame, rank);
     crew.sync();
   }
   for (const i32 seat : by_thread(crew, shape.experts + 1)) {
     const bool local = seat >= first && seat < first + call.local_experts;
     const bool known = local || (seat < shape.experts && (call.fresh() || !frame.lane.masks()));
-    const i32 total = known ? picks_below(frame, seat, ranks) : 0;
+    i32 total = 0;
+    i32 lower = 0;
+    FERRY_UNROLL(4)
+    for (i32 rank = 0; rank < (known ? ranks : 0); ++rank) {
+      const i32 picks = picks_from(frame, rank, seat);
+      total += picks;
+      lower += rank < me ? picks : 0;
+    }
     frame.starts[seat] = shape.layout == Layout::slabs ? total : round_up(total, shape.alignment);
-    if (seat < shape.experts) frame.lower[seat] = known ? picks_below(frame, seat, me) : 0;
+    if (seat < shape.experts) frame.lower[seat] = lower;
     if (local) frame.totals[seat - first] = total;
   }
-  // The crew's last threads, so that these loads overlap the ones above.
-  for (const i32 rank : Indices(crew.threads() - 1 - crew.thread(), ranks, crew.threads())) {
-    frame.peers[rank].ledger = entry_of(call, frame, rank);
+  for (const i32 rank : by_rank(crew, frame.lane)) {
+    Peer& peer = frame.peers[rank];
+    peer.ledger = entry_of(call, frame, rank);
+    peer.queue.tokens = peer.ledger.tokens_from;
   }
   crew.scan(frame.starts, shape.experts + 1);
 }
@@ -84,6 +95,12 @@ FERRY_HD i32 row_of(const DispatchCall& call, const Frame& frame, const Pick& pi
   return first_row(call, frame, pick.rank, pick.seat) + pick.in_expert;
 }
 
+// The rows of all experts of a rank, where they lie one after another.
+FERRY_HD i32 grouped_rows(const DispatchCall& call, const Frame& frame, i32 rank) {
+  const Seating& seating = call.reader.seating;
+  return frame.starts[seating.first_seat(rank + 1)] - frame.starts[seating.first_seat(rank)];
+}
+
 // What a rank's `max_rows` must cover.
 struct Need {
   i32 rows;
@@ -93,11 +110,12 @@ struct Need {
 FERRY_HD Need rows_needed(const DispatchCall& call, const Frame& frame, i32 rank) {
   const Layout layout = call.header.shape.layout;
   if (layout == Layout::compact) return {tokens_below(frame, rank, frame.lane.ranks), -1};
+  if (layout == Layout::expanded) return {grouped_rows(call, frame, rank), -1};
   const i32 first = call.reader.seating.first_seat(rank);
   const i32 end = call.reader.seating.first_seat(rank + 1);
-  if (layout == Layout::expanded) return {frame.starts[end] - frame.starts[first], -1};
   Need need{0, 0};
-  for (const i32 seat : Indices(first, end, 1)) {
+  FERRY_UNROLL(8)
+  for (i32 seat = first; seat < end; ++seat) {
     const i32 rows = frame.starts[seat + 1] - frame.starts[seat];
     if (rows > need.rows) need = {rows, seat - first};
   }
@@ -108,7 +126,8 @@ FERRY_HD Need rows_needed(const DispatchCall& call, const Frame& frame, i32 rank
 FERRY_HD i32 busiest_rank(const Frame& frame) {
   i32 busiest = frame.lane.rank;
   i32 most = 0;
-  for (const i32 rank : below(frame.lane.ranks)) {
+  FERRY_UNROLL(4)
+  for (i32 rank = 0; rank < frame.lane.ranks; ++rank) {
     const i32 tokens = frame.present(rank) ? frame.header(rank).tokens : 0;
     if (tokens > most) {
       busiest = rank;
@@ -153,7 +172,7 @@ FERRY_HD bool refuse_nonsense(Crew& crew, const DispatchCall& call, const Frame&
   if (!frame.lane.spans_nodes()) return false;
   const i32 first = call.reader.seating.first_seat(frame.lane.rank);
   const i32 end = first + call.local_experts;
-  if (tokens_received(frame) <= frame.starts[end] - frame.starts[first]) return false;
+  if (tokens_received(frame) <= grouped_rows(call, frame, frame.lane.rank)) return false;
   const auto has_more_tokens_than_picks = [&](i32 rank) {
     i32 picks = 0;
     for (const i32 seat : Indices(first, end, 1)) picks += frame.counts(rank).picks_of(seat);

@@ -64,7 +64,8 @@ FERRY_HD bool await(const Frame& frame, Wait wait, i32 rank, u64 expected, Read 
   for (bool due = false; ok; due = patience.pause()) {
     const u64 seen = read();
     if (seen >= expected || (rank != frame.lane.rank && is_masked(frame.lane, rank))) break;
-    if (due) ok = goes_on(frame, {wait, rank, expected, seen}, patience.check());
+    if (due) [[unlikely]]
+      ok = goes_on(frame, {wait, rank, expected, seen}, patience.check());
   }
   if (waited_ns != nullptr) *waited_ns = patience.waited_ns();
   return ok;
@@ -76,7 +77,7 @@ template <class Crew, class Matters>
 FERRY_HD bool await_ranks(Crew& crew, const Frame& frame, Milestone milestone, u64 expected, Wait wait,
                           Matters matters) {
   bool ok = true;
-  for (const i32 rank : by_thread(crew, frame.lane.ranks)) {
+  for (const i32 rank : by_rank(crew, frame.lane)) {
     if (!ok || !matters(rank)) continue;
     u64& flag = frame.reached(milestone, rank);
     ok = await<typename Crew::Idler>(frame, wait, rank, expected, [&] { return load_acquire(flag); });
@@ -119,7 +120,7 @@ FERRY_HD void play(Agent& agent, const Frame& frame, Roles&&... roles) {
     if (before && !progress) hand_over();
     if (progress) {
       patience.reset();
-    } else if (agent.vote(patience.pause()) != 0) {
+    } else if (agent.vote(patience.pause()) != 0) [[unlikely]] {
       const Stretch stretch = patience.check();
       const auto ends = [&](const auto& role) {
         if (agent.lane() != 0 || role.done()) return false;

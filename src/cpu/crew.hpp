@@ -63,8 +63,6 @@ class Mover {
     for (byte* const row : rows) store(row, bytes);
   }
 
-  static void credit(u64& flag, u64 value) { core::store_release(flag, value); }
-
  private:
   // Leaves one term a node.
   void sum_each_node(i32 bytes) {
@@ -106,6 +104,7 @@ class Agent : public OneLane {
   using Idler = cpu::Idler;
   // A line of flags then changes cores once for all that it holds.
   static constexpr i32 kStepsATurn = 8;
+  static constexpr bool kKeepsPiece = false;
 
   Agent(const core::Call& call, i32 streams)
       : desk_memory_(core::Desk::bytes(call.legs(), streams)),
@@ -150,13 +149,14 @@ class Crew {
   }
   static void count(i32& word, i32 more = 1) { word += more; }
   static void await_launch_before() {}
-  static void fill(byte* bytes, byte value, i64 count) { std::fill_n(bytes, count, value); }
   byte* tables() { return tables_.data(); }
 
   // One thread plans: a pick takes nanoseconds, and its row microseconds.
   [[nodiscard]] core::Planned plan(const core::DispatchCall& call, const core::Frame& /*frame*/) const {
-    return {.ok = true, .blocks = 1, .bad_pick = block_ == 0 ? cpu::plan(call) : core::kNoBadPick};
+    return {.ok = true, .bad_pick = block_ == 0 ? cpu::plan(call) : core::kNoBadPick};
   }
+
+  static void cast_first_pieces(const core::DispatchCall& /*call*/) {}
 
   [[nodiscard]] core::Staff staff(core::Duty duty) const {
     return {duty == core::Duty::receive ? 0 : blocks_, duty == core::Duty::send ? 0 : blocks_, blocks_};

@@ -21,12 +21,8 @@ inline i32 plan(const core::DispatchCall& call) {
     for (i32 k = reader.picks - 1; k >= 0; --k) {
       const i64 id = reader.id(token, k);
       if (reader.is_bad(id)) bad_pick = std::min(bad_pick, first + k);
-      core::Pick pick;
-      if (reader.is_expert(id)) {
-        const core::Home home = reader.seating.home(static_cast<i32>(id));
-        const u16 last = std::exchange(last_token[home.rank], token) != token ? 1 : 0;
-        pick = {.seat = home.seat, .rank = static_cast<u16>(home.rank), .last = last};
-      }
+      core::Pick pick = reader.locate(id);
+      pick.last = pick.valid() && std::exchange(last_token[pick.rank], token) != token ? 1 : 0;
       call.plan[first + k] = pick;
     }
     for (i32 k = 0; k < reader.picks; ++k) {

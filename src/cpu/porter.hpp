@@ -17,6 +17,7 @@ struct OneLane {
   static u32 alike(i32 /*key*/) { return 1; }
   static void prefetch_word(const void* /*word*/) {}
   static void fetch_word(const void* /*word*/) {}
+  static void credit(u64& flag, u64 value) { core::store_release(flag, value); }
 };
 
 class Porter : public OneLane {

@@ -25,6 +25,7 @@ class Agent : public Warp {
  public:
   using Idler = gpu::Idler;
   static constexpr i32 kStepsATurn = 1;
+  static constexpr bool kKeepsPiece = true;  // in its team's memory
 
   __device__ Agent(Team team, i32 legs) : desk_(team.desk(), legs, team.streams()), mover_(team) {}
 
@@ -74,16 +75,32 @@ class Crew {
   __device__ static void count(i32& word, i32 more = 1) { atomicAdd_block(&word, more); }
   __device__ static void await_launch_before() { ptx::wait_for_last_kernel(); }
 
-  __device__ static void fill(byte* bytes, byte value, i64 count) {
-    const u32 word = static_cast<u32>(value) * 0x0101'0101U;
-    const i64 vectors = misalignment(bytes) == 0 ? count / 16 : 0;
-    for (const i64 i : core::Indices<i64>(thread(), vectors, kThreads))
-      reinterpret_cast<uint4*>(bytes)[i] = {word, word, word, word};
-    for (const i64 i : core::Indices<i64>(vectors * 16 + thread(), count, kThreads)) bytes[i] = value;
+  // Starts the block's first tokens on their way, for when the headers are in.
+  __device__ static void look_ahead(const core::DispatchCall& call) {
+    constexpr i32 kTokens = 8;
+    const i32 token = (kThreads / kWarp - 2 - warp_id()) * blocks() + block();
+    if (!call.steps.open || token < 0 || token >= min(call.header.tokens, kTokens * blocks())) return;
+    Mover<kBulk>::prefetch(call.rows.address(token), call.format.source_of(0).size);
+    if (call.scales)
+      Warp::prefetch_word(
+          call.scales.address(token, (call.format.scales_of(0).size - 1) * lane_id() / (kWarp - 1)));
+    if (call.weights) Warp::prefetch_word(call.weights.address(token));
   }
 
   __device__ __forceinline__ core::Planned plan(const core::DispatchCall& call, const core::Frame& frame) {
     return Planner<Crew>(*this, call, geometry_, workspace()).run(frame);
+  }
+
+  __device__ __forceinline__ void cast_first_pieces(const core::DispatchCall& call) {
+    const Teams& teams = shift(core::Duty::both).senders;
+    const i32 warp = warp_id();
+    const core::TokenWalk walk({warp * blocks() + block(), 0}, call.header.tokens, call.format.pieces());
+    if (warp >= teams.count || walk.done()) return;
+    Mover<kBulk> mover(Team(workspace() + warp * teams.bytes, teams, 0));
+    core::fetch_piece(mover, call, walk.item());
+    mover.await();
+    core::quantize_piece(mover, call, walk.item());
+    mover.retire();
   }
 
   [[nodiscard]] __device__ core::Staff staff(core::Duty duty) const {
@@ -93,26 +110,38 @@ class Crew {
 
   template <template <class> class Sender, template <class> class Receiver, class Call>
   __device__ __forceinline__ void work(const Call& call, const core::Frame& frame, core::Duty duty) {
-    const Teams& senders = shift(duty).senders;
-    const Teams& receivers = shift(duty).receivers;
-    const Teams& relays = shift(duty).relays;
-    // The shuffle tells the compiler that the whole warp takes one branch.
-    const i32 warp = __shfl_sync(kAllLanes, thread() / kWarp, 0);
-    const i32 sender_warps = senders.count * senders.warps;
-    const i32 first_relay = sender_warps + receivers.count * receivers.warps;
-    ptx::fence_shared_proxy();  // the workspace has had other uses
-    sync();
-    if (warp < sender_warps) {
-      join<Sender<Agent<kBulk>>>(call, frame, senders, warp, workspace(), 1);
-    } else if (duty != core::Duty::send && warp < first_relay) {
-      join<Receiver<Agent<kBulk>>>(call, frame, receivers, warp - sender_warps,
-                                   workspace() + senders.count * senders.bytes, 1 + senders.barriers());
-    } else if (call.lane.relays() && warp - first_relay < relays.count * relays.warps) {
-      join<core::Guide<Agent<kBulk>, Call>, core::Gateway<Agent<kBulk>, Call>>(
-          call, frame, relays, warp - first_relay,
-          workspace() + senders.count * senders.bytes + receivers.count * receivers.bytes,
-          1 + senders.barriers() + receivers.barriers());
+    constexpr bool kSums = std::is_same_v<Call, core::CombineCall>;
+    const Shift& all = shift(duty);
+    const i32 warp = warp_id();
+    const bool sends = warp < all.receivers.first_warp;
+    const bool relays = call.lane.relays() && warp >= all.relays.first_warp;
+    const Teams& teams = sends ? all.senders : relays ? all.relays : all.receivers;
+    const u32 place = warp - teams.first_warp;
+    const auto index = static_cast<i32>(kSums ? place / teams.warps : place);
+    const auto helper = static_cast<i32>(kSums ? place - index * teams.warps : 0);
+    const Team team(workspace() + teams.first_byte + index * teams.bytes, teams, teams.first_barrier + index);
+
+    if (index < teams.count && helper > 0) {
+      team.help(helper * kWarp + lane_id());
+    } else if (index < teams.count) {
+      Agent<kBulk> agent(team, call.legs());
+      // Neighboring posts lie on different SMs, so that a small batch spreads over all of them. The two sides
+      // of the call start from opposite ends.
+      const bool token_side = sends != kSums;
+      const core::Post post{index * blocks() + (token_side ? block() : blocks() - 1 - block()),
+                            teams.count * blocks()};
+      if (duty != core::Duty::receive && sends) {
+        core::play(agent, frame, Sender<Agent<kBulk>>(agent, call, frame, post));
+      } else if (relays) {
+        core::play(agent, frame, core::Guide(agent, call, frame, post),
+                   core::Gateway(agent, call, frame, post));
+      } else if (duty != core::Duty::send) {
+        core::play(agent, frame, Receiver<Agent<kBulk>>(agent, call, frame, post));
+      }
+      agent.mover().retire();
+      if (kSums) team.dismiss();
     }
+    ptx::fence_shared_proxy();  // the workspace will have other uses
     sync();
   }
 
@@ -121,23 +150,6 @@ class Crew {
     return geometry_.shifts[static_cast<i32>(duty)];
   }
   [[nodiscard]] __device__ byte* workspace() const { return tables() + geometry_.table_bytes; }
-
-  template <class... Roles, class Call>
-  __device__ __forceinline__ void join(const Call& call, const core::Frame& frame, const Teams& teams,
-                                       i32 warp, byte* memory, i32 first_barrier) {
-    constexpr bool kSums = std::is_same_v<Call, core::CombineCall>;
-    const i32 index = kSums ? warp / teams.warps : warp;
-    const Team team(memory + index * teams.bytes, teams, first_barrier + index);
-    if (const i32 helper = warp - index * teams.warps; kSums && helper > 0)
-      return team.help(helper * kWarp + lane_id());
-
-    Agent<kBulk> agent(team, call.legs());
-    // Neighboring posts lie on different SMs, so that a small batch spreads over all of them.
-    const core::Post post{index * blocks() + block(), teams.count * blocks()};
-    core::play(agent, frame, Roles(agent, call, frame, post)...);
-    agent.mover().retire();
-    if (kSums) team.dismiss();
-  }
 
   const Geometry& geometry_;
 };

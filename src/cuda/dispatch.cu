@@ -6,16 +6,17 @@ namespace ferry::gpu {
 namespace {
 
 template <bool kBulk>
-__global__ void __launch_bounds__(kDispatchThreads, 1)
+__global__ void __launch_bounds__(kCallThreads, 1)
     dispatch(const __grid_constant__ core::DispatchCall call, const __grid_constant__ Geometry geometry) {
-  Crew<kDispatchThreads, kBulk> crew(geometry);
+  Crew<kCallThreads, kBulk> crew(geometry);
+  crew.look_ahead(call);
   core::run(crew, call);
 }
 
 }  // namespace
 
 Kernel dispatch_kernel(bool bulk) {
-  return {reinterpret_cast<const void*>(bulk ? &dispatch<true> : &dispatch<false>), kDispatchThreads};
+  return {reinterpret_cast<const void*>(bulk ? &dispatch<true> : &dispatch<false>), kCallThreads};
 }
 
 }  // namespace ferry::gpu

@@ -48,6 +48,12 @@ void thin_out(Teams& teams, const core::Call& call, i32 blocks, i32 most) {
   teams.count = std::min(teams.count, ceil_div(std::max(most, 2 * call.lane.ranks), blocks));
 }
 
+// On the token side.
+i32 items_a_block(const core::Call& call, Resources resources) {
+  return static_cast<i32>(
+      ceil_div<i64>(i64{std::max(call.header.tokens, 1)} * call.format.pieces(), resources.blocks));
+}
+
 template <class Call>
 Geometry base_of(const Call& call, Resources resources) {
   return {.table_bytes = core::table_bytes(call), .shared_bytes = resources.shared_bytes, .shifts = {}};
@@ -55,29 +61,44 @@ Geometry base_of(const Call& call, Resources resources) {
 
 Shift& shift_of(Geometry& geometry, Duty duty) { return geometry.shifts[static_cast<int>(duty)]; }
 
-void size_planning(Geometry& geometry, const core::DispatchCall& call, i32 blocks) {
-  constexpr i32 kWarps = kDispatchThreads / 32;
+// Puts each shift's teams one after another.
+Geometry lined_up(Geometry geometry) {
+  for (Shift& shift : geometry.shifts) {
+    i32 warp = 0;
+    i32 bytes = 0;
+    i32 barrier = 1;  // after that of the block
+    for (Teams* const teams : {&shift.senders, &shift.receivers, &shift.relays}) {
+      teams->first_warp = std::exchange(warp, warp + teams->count * teams->warps);
+      teams->first_byte = std::exchange(bytes, bytes + teams->count * teams->bytes);
+      teams->first_barrier = std::exchange(barrier, barrier + teams->barriers());
+    }
+  }
+  return geometry;
+}
+
+void size_planning(Geometry& geometry, const core::DispatchCall& call, Resources resources) {
   // One block numbers this many picks in less time than a barrier of the grid takes.
   constexpr i32 kPicksABlock = 2048;
   const core::Shape& shape = call.header.shape;
   const i32 picks = call.header.tokens * shape.picks;
   const i32 keys = call.keys();
-  const i32 room = (geometry.shared_bytes - geometry.table_bytes) / i32{sizeof(i32)} - 1;
+  const i32 room = (geometry.shared_bytes - geometry.table_bytes) / i32{sizeof(i32)} - resources.warps;
   if (room < keys)
     throw SystemError(
         fmt::format("a block's shared memory is too small for {} experts on this GPU", shape.experts));
-  geometry.plan_blocks =
-      std::clamp(picks / kPicksABlock, 1, std::min(blocks, core::LaneState::kScratchWords / (keys + 1)));
-  geometry.plan_warps = std::clamp(ceil_div(picks, 32), 1, std::min(kWarps, room / keys));
+  geometry.plan_blocks = std::clamp(picks / kPicksABlock, 1,
+                                    std::min(resources.blocks, core::LaneState::kScratchWords / (keys + 1)));
+  geometry.plan_warps = std::clamp(ceil_div(picks, 32), 1, std::min(resources.warps, room / keys));
+  geometry.plan_stretch = round_up(ceil_div(picks, geometry.plan_blocks * geometry.plan_warps), 32);
 }
 
 }  // namespace
 
 Geometry geometry_of(const core::DispatchCall& call, Resources resources) {
-  constexpr i32 kWarps = kDispatchThreads / 32;
   Geometry geometry = base_of(call, resources);
-  size_planning(geometry, call, resources.blocks);
+  size_planning(geometry, call, resources);
 
+  const i32 all_warps = resources.warps;
   const i32 room = geometry.shared_bytes - geometry.table_bytes;
   const core::Shape& shape = call.header.shape;
   const i32 received = call.format.piece_bytes();
@@ -85,18 +106,20 @@ Geometry geometry_of(const core::DispatchCall& call, Resources resources) {
   const auto copiers = [&](i32 bytes, i32 warps, i32 piece) {
     Teams teams = form_teams(call, resources.blocks, {bytes, warps, warps, piece, piece});
     teams.warps = 1;
+    teams.bytes = teams.buffer_offset + piece;
     return teams;
   };
-  shift_of(geometry, Duty::send).senders = copiers(room, kWarps, sent);
-  shift_of(geometry, Duty::receive).receivers = copiers(room, kWarps, received);
+  shift_of(geometry, Duty::send).senders = copiers(room, all_warps, sent);
+  shift_of(geometry, Duty::receive).receivers = copiers(room, all_warps, received);
   Shift& both = shift_of(geometry, Duty::both);
-  both.senders = copiers(room / 2, kWarps / 2, sent);
+  // What a small batch leaves of the senders' half goes to the receivers.
+  both.senders = copiers(room / 2, std::min(all_warps / 2, items_a_block(call, resources)), sent);
   both.receivers =
-      copiers(room - both.senders.count * both.senders.bytes, kWarps - both.senders.count, received);
+      copiers(room - both.senders.count * both.senders.bytes, all_warps - both.senders.count, received);
   if (call.header.relays) {
-    shift_of(geometry, Duty::all) = {copiers(room / 3, kWarps / 3, sent),
-                                     copiers(room / 3, kWarps / 3, received),
-                                     copiers(room / 3, kWarps / 3, received)};
+    shift_of(geometry, Duty::all) = {copiers(room / 3, all_warps / 3, sent),
+                                     copiers(room / 3, all_warps / 3, received),
+                                     copiers(room / 3, all_warps / 3, received)};
   }
 
   // More teams than fill the link only queue up, and push each other's rows out of the cache.
@@ -105,13 +128,13 @@ Geometry geometry_of(const core::DispatchCall& call, Resources resources) {
     thin_out(both.senders, call, resources.blocks, 8 * resources.filling_blocks);
     thin_out(both.receivers, call, resources.blocks, 12 * resources.filling_blocks);
   }
-  return geometry;
+  return lined_up(geometry);
 }
 
 Geometry geometry_of(const core::CombineCall& call, Resources resources) {
-  constexpr i32 kWarps = kCombineThreads / 32;
   Geometry geometry = base_of(call, resources);
   const core::Shape& shape = call.header.shape;
+  const i32 all_warps = resources.warps;
   const i32 room = geometry.shared_bytes - geometry.table_bytes;
   const i32 piece = call.format.piece_bytes();
   // A sum takes its rows in as many rounds as the buffer needs, and has to keep the result beside them.
@@ -131,20 +154,23 @@ Geometry geometry_of(const core::CombineCall& call, Resources resources) {
   const auto gatherers = [&](i32 bytes, i32 warps, i32 rows_at_once, i32 most) {
     return form_teams(call, resources.blocks, {bytes, warps, most, piece * rows_at_once, least});
   };
-  shift_of(geometry, Duty::send).senders = repliers(room, kWarps, kMaxSummers);
-  shift_of(geometry, Duty::receive).receivers = gatherers(room, kWarps, 3, kMaxGatherers);
+  shift_of(geometry, Duty::send).senders = repliers(room, all_warps, kMaxSummers);
+  // A small batch has few teams, each of which takes in a token's rows at once and sums them on many warps.
+  shift_of(geometry, Duty::receive).receivers =
+      gatherers(room, all_warps, 3, std::min(items_a_block(call, resources), kMaxGatherers));
+  const Teams senders = repliers(presums ? room * 7 / 10 : room / 2, all_warps * 2 / 3, kMaxSummers);
   // Beside senders, a gatherer takes a token in one round where it can, and so frees its slots soonest.
-  const Teams senders = repliers(room * (presums ? 70 : 50) / 100, kWarps * 2 / 3, kMaxSummers);
+  constexpr i32 kRowsInOneRound = 6;
   shift_of(geometry, Duty::both) = {
       senders,
-      gatherers(room - senders.count * senders.bytes, kWarps - senders.count * senders.warps,
-                std::min(shape.picks, 6), kMaxGatherers),
+      gatherers(room - senders.count * senders.bytes, all_warps - senders.count * senders.warps,
+                std::min(shape.picks, kRowsInOneRound), kMaxGatherers),
       {}};
   if (call.header.relays) {
-    const Teams summers = gatherers(room / 3, kWarps / 3, 1, kMaxOfThree);
-    shift_of(geometry, Duty::all) = {repliers(room / 3, kWarps / 3, kMaxOfThree), summers, summers};
+    const Teams summers = gatherers(room / 3, all_warps / 3, 1, kMaxOfThree);
+    shift_of(geometry, Duty::all) = {repliers(room / 3, all_warps / 3, kMaxOfThree), summers, summers};
   }
-  return geometry;
+  return lined_up(geometry);
 }
 
 Geometry geometry_of(const core::BareCall& call, Resources resources) {

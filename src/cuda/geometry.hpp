@@ -7,8 +7,8 @@
 
 namespace ferry::gpu {
 
-inline constexpr i32 kDispatchThreads = 1024;
-inline constexpr i32 kCombineThreads = 768;
+// Of a block that dispatches or combines. With more, a thread would have too few registers.
+inline constexpr i32 kCallThreads = 768;
 // A sum's rows lie in the buffer at multiples of this.
 inline constexpr i32 kBufferAlignment = 128;
 // At the start of a team's memory: its mbarrier, and the sum that its helpers are to take part in.
@@ -22,6 +22,10 @@ struct Teams {
   i32 note_offset = 0;
   i32 buffer_offset = 0;
   i32 bytes = 0;
+  // Where they start within the block.
+  i32 first_warp = 0;
+  i32 first_byte = 0;
+  i32 first_barrier = 0;
 
   // A team of several warps takes one of a block's 15 named barriers.
   [[nodiscard]] FERRY_HD i32 barriers() const { return warps > 1 ? count : 0; }
@@ -39,6 +43,7 @@ struct Geometry {
   // The planning warps keep their counters where the teams will later work.
   i32 plan_blocks = 1;
   i32 plan_warps = 1;
+  i32 plan_stretch = 0;  // the picks of each
   i32 block_tokens = 0;  // of a scatter in one launch
   Shift shifts[4];       // by `Duty`
 };
@@ -47,6 +52,7 @@ struct Resources {
   i32 blocks;
   i32 filling_blocks;  // those that fill the link
   i32 shared_bytes;    // of one block
+  i32 warps;
 };
 
 Geometry geometry_of(const core::DispatchCall& call, Resources resources);

@@ -44,7 +44,7 @@ struct Plan {
   Kernel kernel;
   i64 blocks;
   Geometry geometry;
-  bool starts_early = false;
+  enum Manner : u8 { plain, starts_early, in_pairs } manner = plain;
 };
 
 Plan plan_of(const core::CountCall& call) {
@@ -84,14 +84,18 @@ std::optional<Plan> plan_at_once(const core::ScatterCall& call, i32 sms) {
 
 void enqueue(Plan plan, const void* call, Stream stream) {
   if (plan.blocks == 0) return;
-  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute manner{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  manner.val.programmaticStreamSerializationAllowed = 1;
+  if (plan.manner == Plan::in_pairs) {
+    manner.id = cudaLaunchAttributeClusterDimension;
+    manner.val.clusterDim = {2, 1, 1};
+  }
   const cudaLaunchConfig_t config{.gridDim = dim3(plan.blocks),
                                   .blockDim = dim3(plan.kernel.threads),
                                   .dynamicSmemBytes = static_cast<std::size_t>(plan.geometry.shared_bytes),
                                   .stream = static_cast<cudaStream_t>(stream),
-                                  .attrs = &early,
-                                  .numAttrs = plan.starts_early ? 1U : 0U};
+                                  .attrs = &manner,
+                                  .numAttrs = plan.manner == Plan::plain ? 0U : 1U};
   std::array<void*, 2> arguments{const_cast<void*>(call), &plan.geometry};
   check(cudaLaunchKernelExC(&config, plan.kernel.function, arguments.data()), "launch a kernel");
 }
@@ -114,13 +118,20 @@ Launcher::Launcher(const cudaDeviceProp& properties, bool force_vector_copies)
   // It is the code that counts: a new GPU may be running what was compiled for an old one.
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, dispatch_kernel(true).function), "load Ferry's kernels");
+  has_clusters_ = attributes.ptxVersion >= 90 && properties.clusterLaunch != 0;
   hopper_ = attributes.ptxVersion >= 90 && !force_vector_copies;
 }
 
 void Launcher::launch(backend::AnyCall call, const backend::Target& target) const {
+  // Two neighboring SMs share an instruction cache, which holds the loops of one kernel and not of two. An
+  // odd block out could leave another rank's last pair without room.
+  const bool in_pairs = has_clusters_ && target.sms > 1;
+  const i32 blocks = in_pairs ? target.sms / 2 * 2 : target.sms;
   const auto launch = [&](const auto* which) {
-    const Geometry geometry = geometry_of(*which, {target.sms, target.filling_sms, shared_bytes_});
-    enqueue({kernel_for(*which, hopper_), target.sms, geometry}, which, target.stream);
+    const Kernel kernel = kernel_for(*which, hopper_);
+    const Geometry geometry =
+        geometry_of(*which, {blocks, target.filling_sms, shared_bytes_, kernel.threads / 32});
+    enqueue({kernel, blocks, geometry, in_pairs ? Plan::in_pairs : Plan::plain}, which, target.stream);
   };
   std::visit(launch, call);
 }
@@ -136,11 +147,11 @@ void Launcher::scatter(const core::ScatterCall& call, Stream stream) const {
   Plan place = plan_of(call.place);
   if (call.place.tallies != nullptr) {
     enqueue({tally_kernel(), place.blocks, place.geometry}, &call.place, stream);
-    place.starts_early = hopper_;
+    if (hopper_) place.manner = Plan::starts_early;
   }
   enqueue(place, &call.place, stream);
   Plan move = plan_of(call);
-  move.starts_early = hopper_;
+  if (hopper_) move.manner = Plan::starts_early;
   enqueue(move, &call, stream);
 }
 

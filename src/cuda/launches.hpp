@@ -21,6 +21,7 @@ class Launcher {
 
   i32 sms_;
   i32 shared_bytes_;
+  bool has_clusters_ = false;
   bool hopper_ = false;  // the code has bulk copies, and kernels that start before the last has ended
 };
 

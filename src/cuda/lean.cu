@@ -9,21 +9,22 @@
 namespace ferry::gpu {
 namespace {
 
-template <class Call, i32 kThreads>
-__global__ void __launch_bounds__(kThreads, 1)
+template <class Call>
+__global__ void __launch_bounds__(kCallThreads, 1)
     lean(const __grid_constant__ Call call, const __grid_constant__ Geometry geometry) {
-  Crew<kThreads, true> crew(geometry);
+  Crew<kCallThreads, true> crew(geometry);
+  if constexpr (std::is_same_v<Call, core::DispatchCall>) crew.look_ahead(call);
   core::run(crew, call);
 }
 
 }  // namespace
 
 Kernel lean_dispatch_kernel() {
-  return {reinterpret_cast<const void*>(&lean<core::DispatchCall, kDispatchThreads>), kDispatchThreads};
+  return {reinterpret_cast<const void*>(&lean<core::DispatchCall>), kCallThreads};
 }
 
 Kernel lean_combine_kernel() {
-  return {reinterpret_cast<const void*>(&lean<core::CombineCall, kCombineThreads>), kCombineThreads};
+  return {reinterpret_cast<const void*>(&lean<core::CombineCall>), kCallThreads};
 }
 
 }  // namespace ferry::gpu

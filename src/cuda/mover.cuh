@@ -115,9 +115,10 @@ class Mover {
   __device__ __forceinline__ void sum(const core::Term* terms, i32 count, i32 bytes, Type type,
                                       core::Rounding rounding) {
     for (i32 done = 0; done < bytes;) {
-      const i32 room = (team_.buffer_bytes() - done) / (max(count, 1) * kBufferAlignment) * kBufferAlignment;
+      const auto lines = static_cast<u32>(team_.buffer_bytes() - done) / kBufferAlignment;
+      const auto room = static_cast<i32>(lines / max(count, 1) * kBufferAlignment);
       const i32 size = min(room, bytes - done);
-      const i32 stride = round_up(size, kBufferAlignment);
+      const auto stride = static_cast<i32>(round_up<u32>(size, kBufferAlignment));
       load(count, size,
            [&](i32 i) { return Transfer{team_.buffer() + done + i * stride, terms[i].row + done}; });
       await();
@@ -142,7 +143,8 @@ class Mover {
     fence_buffer();
     for_each(count, [&](i32 i) {
       if (legs[i].row != nullptr) write(legs[i].row, team_.buffer(), bytes, legs[i].reuse);
-      if (legs[i].note != nullptr) write(legs[i].note, team_.note(), note_bytes, core::Reuse::soon);
+      if (note_bytes > 0 && legs[i].note != nullptr)
+        write(legs[i].note, team_.note(), note_bytes, core::Reuse::soon);
     });
     if (kBulk) ptx::commit_stores();
   }
@@ -155,11 +157,6 @@ class Mover {
     }
     __syncwarp();
   }
-
-  // A credit publishes no write. Every byte read from the slot has by now arrived in shared memory, or been
-  // stored elsewhere, so no later write to the slot can change it. A release would add a fence of 2 us to the
-  // slot's cycle.
-  __device__ static void credit(u64& flag, u64 value) { core::store_relaxed(flag, value); }
 
  private:
   struct Transfer {

@@ -3,7 +3,7 @@
 
 #include "core/dispatch.hpp"
 #include "cuda/geometry.hpp"
-#include "cuda/vector_copy.cuh"
+#include "cuda/warp.cuh"
 
 namespace ferry::gpu {
 
@@ -18,34 +18,45 @@ class Planner {
         keys_(call.keys()),
         counters_(reinterpret_cast<i32*>(memory)) {
     const i32 picks = call.header.tokens * call.reader.picks;
-    const i32 stretch = round_up(ceil_div(picks, blocks_ * warps_), kWarp);
-    first_ = warp() < warps_ ? min(picks, (crew.block() * warps_ + warp()) * stretch) : picks;
-    end_ = min(picks, first_ + stretch);
+    first_ = warp_ < warps_ ? min(picks, (crew.block() * warps_ + warp_) * geometry.plan_stretch) : picks;
+    end_ = min(picks, first_ + geometry.plan_stretch);
   }
 
   __device__ __forceinline__ core::Planned run(const core::Frame& frame) {
-    if (crew_.block() >= blocks_) return {true, blocks_, core::kNoBadPick};
-    for (const i32 i : core::by_thread(crew_, warps_ * keys_)) counters_[i] = 0;
-    if (crew_.thread() == 0) bad_pick() = core::kNoBadPick;
+    constexpr core::Planned kFailed{false, core::kNoBadPick};
+    if (crew_.block() >= blocks_) return {true, core::kNoBadPick};
+    if (warp_ < warps_) number_stretch();
     crew_.sync();
-    number_stretch();
-    crew_.sync();
+    i32 bad_pick =
+        __reduce_min_sync(kAllLanes, lane_id() < warps_ ? bad_pick_of(lane_id()) : core::kNoBadPick);
     scan_warps(blocks_ == 1 ? call_.ledger.sent().words : totals_of(crew_.block()));
-    if (blocks_ > 1 && !scan_blocks(frame)) return {false, blocks_, core::kNoBadPick};
+    if (blocks_ > 1 && !scan_blocks(frame, bad_pick)) return kFailed;
     crew_.sync();
     add_bases();
-    return {true, blocks_, bad_pick()};
+    ptx::fence_shared_proxy();  // the counters lie where bulk copies will land
+    if (blocks_ > 1 && !meet(frame, 2, crew_.block() == 0)) return kFailed;
+    return {true, crew_.block() == 0 ? bad_pick : core::kNoBadPick};
   }
 
  private:
-  [[nodiscard]] __device__ i32 warp() const { return crew_.thread() / kWarp; }
   [[nodiscard]] __device__ core::Counts my_counts() const {
-    return {counters_ + warp() * keys_, call_.lane.ranks};
+    return {counters_ + warp_ * keys_, call_.lane.ranks};
   }
-  [[nodiscard]] __device__ i32& bad_pick() const { return counters_[warps_ * keys_]; }
+  [[nodiscard]] __device__ i32& bad_pick_of(i32 warp) const { return counters_[warps_ * keys_ + warp]; }
   // A block's count of each key, and then its first bad pick.
   [[nodiscard]] __device__ i32* totals_of(i32 block) const {
     return call_.lane.state->scratch + block * (keys_ + 1);
+  }
+
+  // The lanes with the same seat. `__match_any_sync` would take a turn for each of up to 32 values.
+  __device__ __forceinline__ static u32 same_seat(i32 seat) {
+    u32 same = kAllLanes;
+#pragma unroll
+    for (i32 bit = 1; bit <= kMaxExperts; bit *= 2) {
+      const u32 set = __ballot_sync(kAllLanes, (seat & bit) != 0);
+      same &= (seat & bit) != 0 ? set : ~set;
+    }
+    return same;
   }
 
   // `Counts::number`, for 32 picks at a time.
@@ -53,16 +64,23 @@ class Planner {
     const core::PickReader& reader = call_.reader;
     const core::Counts counts = my_counts();
     const u32 below = (1U << lane_id()) - 1;
-    for (i32 base = first_; base < end_; base += kWarp) {
+    i32 bad_pick = core::kNoBadPick;
+    for (const i32 key : core::Indices(lane_id(), keys_, kWarp)) counts.words[key] = 0;
+    __syncwarp();
+    for (const i32 base : core::Indices(first_, end_, kWarp)) {
       const i32 index = base + lane_id();
-      core::Pick pick;
-      if (index < end_) {
-        const i32 token = index / reader.picks;
-        pick = reader.read(token, index - token * reader.picks);
-        if (reader.is_bad(reader.id(token, index - token * reader.picks))) atomicMin(&bad_pick(), index);
-      }
-      const u32 same_expert = __match_any_sync(kAllLanes, i32{pick.seat});
+      const auto token = static_cast<i32>(static_cast<u32>(index) / reader.picks);
+      const i32 k = index - token * reader.picks;
+      const i64 id = index < end_ ? reader.id(token, k) : -1;
+      if (reader.is_bad(id)) bad_pick = min(bad_pick, index);
+      core::Pick pick = reader.locate(id);
+
+      const u32 same_expert = same_seat(pick.seat);
       const u32 same_rank = __match_any_sync(kAllLanes, pick.valid() ? i32{pick.rank} : -1);
+      // The token's later picks lie in the next lanes, and perhaps past the last.
+      const i32 next_alike = __ffs(same_rank >> lane_id() >> 1U);
+      const bool again = next_alike != 0 && k + next_alike < reader.picks;
+      pick.last = pick.valid() && !again && !reader.reaches(pick.rank, token, k + kWarp - lane_id());
       const u32 tokens = __ballot_sync(kAllLanes, pick.last != 0) & same_rank;
       if (pick.valid()) {
         pick.in_expert = counts.picks_of(pick.seat) + __popc(same_expert & below);
@@ -70,20 +88,22 @@ class Planner {
         pick.token_in_rank = counts.tokens_to(pick.rank) + __popc(tokens & below);
       }
       __syncwarp();
-      if (pick.valid() && (same_expert & below) == 0) counts.picks_of(pick.seat) += __popc(same_expert);
+      if (pick.valid() && (same_expert & below) == 0)
+        counts.picks_of(pick.seat) = pick.in_expert + __popc(same_expert);
       if (pick.valid() && (same_rank & below) == 0) {
-        counts.picks_to(pick.rank) += __popc(same_rank);
-        counts.tokens_to(pick.rank) += __popc(tokens);
+        counts.picks_to(pick.rank) = pick.in_rank + __popc(same_rank);
+        counts.tokens_to(pick.rank) = pick.token_in_rank + __popc(tokens);
       }
       __syncwarp();
-      if (index < end_) call_.plan[index] = pick;
-      if (call_.lane.relays()) number_crossing(index, pick);
+      held_ = pick;
+      if (base + kWarp < end_) call_.plan[index] = pick;
+      if (call_.lane.relays()) number_crossing(index, core::gateway_of(call_, pick, token, k));
     }
+    bad_pick = __reduce_min_sync(kAllLanes, bad_pick);
+    if (lane_id() == 0) bad_pick_of(warp_) = bad_pick;
   }
 
-  __device__ __forceinline__ void number_crossing(i32 index, const core::Pick& pick) {
-    const i32 token = index / call_.reader.picks;
-    const i32 gateway = core::gateway_of(call_, pick, token, index - token * call_.reader.picks);
+  __device__ __forceinline__ void number_crossing(i32 index, i32 gateway) {
     const u32 alike = __match_any_sync(kAllLanes, gateway);
     const i32 before = __popc(alike & ((1U << lane_id()) - 1));
     const bool crosses = gateway != core::kNoRank;
@@ -99,41 +119,61 @@ class Planner {
 
   // Turns each warp's counts into those of the warps before it.
   __device__ __forceinline__ void scan_warps(i32* totals) {
+    constexpr i32 kAtOnce = 8;
     for (const i32 key : core::by_thread(crew_, keys_)) {
       i32 total = 0;
-      for (i32 warp = 0; warp < warps_; ++warp)
-        total += cuda::std::exchange(counters_[warp * keys_ + key], total);
+      for (const i32 first : core::Indices(0, warps_, kAtOnce)) {
+        i32* const column = counters_ + first * keys_ + key;
+        i32 counts[kAtOnce];
+#pragma unroll
+        for (i32 i = 0; i < kAtOnce; ++i) counts[i] = first + i < warps_ ? column[i * keys_] : 0;
+#pragma unroll
+        for (i32 i = 0; i < kAtOnce; ++i) {
+          if (first + i < warps_) column[i * keys_] = total;
+          total += counts[i];
+        }
+      }
       totals[key] = total;
     }
   }
 
-  // Adds the counts of the blocks before this one. Block 0 has none to add, and takes the grand totals.
-  __device__ __forceinline__ bool scan_blocks(const core::Frame& frame) {
+  // Arrives at barrier `number` of the planning blocks.
+  __device__ __forceinline__ bool meet(const core::Frame& frame, i32 number, bool waits) {
     u32& counted = call_.lane.state->counted;
-    if (crew_.thread() == 0) totals_of(crew_.block())[keys_] = bad_pick();
     crew_.sync();
     if (crew_.thread() == 0) core::add_acq_rel(counted, 1U);
-    if (!core::await_blocks(crew_, frame, counted, blocks_, FERRY_WAIT_FOR(own_plan))) return false;
+    return !waits || core::await_blocks(crew_, frame, counted, number * blocks_, FERRY_WAIT_FOR(own_plan));
+  }
+
+  // Adds the counts of the blocks before this one. Block 0 has none to add, and takes the grand totals.
+  __device__ __forceinline__ bool scan_blocks(const core::Frame& frame, i32& bad_pick) {
+    if (crew_.thread() == 0) totals_of(crew_.block())[keys_] = bad_pick;
+    if (!meet(frame, 1, true)) return false;
 
     const bool leader = crew_.block() == 0;
     for (const i32 key : core::by_thread(crew_, keys_)) {
       i32 total = 0;
+#pragma unroll 4
       for (i32 block = 0; block < (leader ? blocks_ : crew_.block()); ++block) total += totals_of(block)[key];
       if (leader) call_.ledger.sent().words[key] = total;
-      for (i32 warp = 0; !leader && warp < warps_; ++warp) counters_[warp * keys_ + key] += total;
+      for (const i32 warp : core::below(leader ? 0 : warps_)) counters_[warp * keys_ + key] += total;
     }
-    if (leader && crew_.thread() < blocks_) atomicMin(&bad_pick(), totals_of(crew_.thread())[keys_]);
+    for (const i32 block : core::Indices(lane_id(), blocks_, kWarp))
+      bad_pick = min(bad_pick, totals_of(block)[keys_]);
+    bad_pick = __reduce_min_sync(kAllLanes, bad_pick);
     return true;
   }
 
   __device__ __forceinline__ void add_bases() {
     const core::Counts counts = my_counts();
-    for (i32 index = first_ + lane_id(); index < end_; index += kWarp) {
-      core::Pick pick = call_.plan[index];
-      if (!pick.valid()) continue;
-      pick.in_expert += counts.picks_of(pick.seat);
-      pick.in_rank += counts.picks_to(pick.rank);
-      pick.token_in_rank += counts.tokens_to(pick.rank);
+    for (const i32 index : core::Indices(first_ + lane_id(), end_, kWarp)) {
+      core::Pick pick = held_;
+      if (index - lane_id() + kWarp < end_) pick = call_.plan[index];
+      if (pick.valid()) {
+        pick.in_expert += counts.picks_of(pick.seat);
+        pick.in_rank += counts.picks_to(pick.rank);
+        pick.token_in_rank += counts.tokens_to(pick.rank);
+      }
       call_.plan[index] = pick;
       if (call_.lane.relays() && call_.crossings[index] >= 0)
         call_.crossings[index] += tokens_via(call_.lane.map.ranks[pick.rank].gateway);
@@ -142,12 +182,14 @@ class Planner {
 
   Crew& crew_;
   const core::DispatchCall& call_;
+  i32 warp_ = warp_id();
   i32 blocks_;
   i32 warps_;
   i32 keys_;
   i32* counters_;  // `Counts` for each warp
   i32 first_ = 0;  // this warp's stretch of picks
   i32 end_ = 0;
+  core::Pick held_;  // the last 32 of them stay in registers
 };
 
 }  // namespace ferry::gpu

@@ -88,7 +88,7 @@ __device__ __forceinline__ void sum_by_node(const Summands& rows, byte* buffer, 
     for (const i32 row : core::below(rows.count)) {
       const core::Term& term = terms[rows.first_term + row];
       of_node.add(term.weight, first[row * vectors + i]);
-      if (!term.closes) continue;
+      if (term.closes == 0) continue;
       sum.add(1, of_node.rounded());
       of_node = {};
     }

@@ -6,6 +6,9 @@
 
 namespace ferry::gpu {
 
+// The shuffle tells the compiler that the whole warp takes one branch.
+__device__ inline i32 warp_id() { return __shfl_sync(kAllLanes, static_cast<i32>(threadIdx.x / kWarp), 0); }
+
 struct Warp {
   static constexpr i32 kLanes = kWarp;
 
@@ -15,6 +18,10 @@ struct Warp {
   __device__ static u32 alike(i32 key) { return __match_any_sync(kAllLanes, key); }
   __device__ static void prefetch_word(const void* word) { ptx::prefetch(word); }
   __device__ static void fetch_word(const void* word) { ptx::prefetch_to_l1(word); }
+
+  // A credit publishes no write. Every byte that was read has by now arrived, so no later write can change
+  // it. A release would add a fence of 2 us to each call, and to each cycle of a slot.
+  __device__ static void credit(u64& flag, u64 value) { core::store_relaxed(flag, value); }
 };
 
 }  // namespace ferry::gpu

@@ -74,7 +74,7 @@ i32 Proxy::await_contact(Clock::time_point deadline) {
 void Proxy::post(u64& flag, u64 value) {
   {
     const std::lock_guard lock(mutex_);
-    from_host_.push_back({nullptr, &flag, value, 0, core::Order::strict});
+    from_host_.push_back({nullptr, &flag, value, core::Parcel::word_of({0, core::Order::strict})});
     has_orders_ = true;
   }
   rouse();
@@ -164,7 +164,8 @@ bool Proxy::take_parcels() {
   const u64 first = taken_;
   for (;; ++taken_) {
     core::Parcel& parcel = queue_.parcels[taken_ % core::ParcelQueue::kParcels];
-    if (core::load_acquire(parcel.ticket) != static_cast<u32>(taken_ + 1)) break;
+    if (core::Parcel::label_of(core::load_acquire(parcel.label)).ticket != static_cast<u32>(taken_ + 1))
+      break;
     route(parcel);
   }
   if (taken_ != first) core::store_release(queue_.taken, taken_);
@@ -175,8 +176,9 @@ void Proxy::route(const core::Parcel& parcel) {
   const u64 flag = reinterpret_cast<const byte*>(parcel.flag) - outbound_;
   Line& line = lines_[flag / berth_bytes_];
   if (line.is_over()) return;
-  const u64 data = parcel.words == 0 ? 0 : (parcel.data - outbound_) % berth_bytes_;
-  line.channel().add({data, parcel.words * 4U, flag % berth_bytes_, parcel.value, parcel.order});
+  const core::Parcel::Label label = core::Parcel::label_of(parcel.label);
+  const u64 data = label.words == 0 ? 0 : (parcel.data - outbound_) % berth_bytes_;
+  line.channel().add({data, label.words * 4U, flag % berth_bytes_, parcel.value, label.order});
   attend(line);
 }
 

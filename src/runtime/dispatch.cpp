@@ -267,8 +267,8 @@ class Dispatcher {
 
     call_.out_row_count = static_cast<i32>(rows);
     call_.out_rows = strided(received_.rows);
-    call_.out_experts = strided(received_.experts);
-    call_.out_weights = strided(received_.weights);
+    call_.out_experts = {strided(received_.experts), received_.experts.type == Type::int64};
+    call_.out_weights = static_cast<float*>(received_.weights.data);
     call_.offer =
         turn_.offer({call_.out_rows.data, call_.out_rows.row_stride}, rows, call_.header.shape.row_bytes);
     call_.offer.slab_rows = static_cast<i32>(route_.slab_rows);

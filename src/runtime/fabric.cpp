@@ -62,9 +62,13 @@ Fabric::Fabric(const Membership& membership, const Roster& roster, backend::Back
 void Fabric::lay_out(i64 streaming_bytes) {
   const Roster::Card& card = roster_[rank_];
   using Extra = core::WindowLayout::Extra;
-  const Extra unless_it_masks = roster_.map_name() != 0 ? Extra::itineraries : Extra::none;
-  layout_ = {roster_.ranks(), static_cast<i64>(card.staging_bytes / card.lanes), streaming_bytes,
-             card.masks ? Extra::roll : unless_it_masks};
+  Extra extra = Extra::none;
+  if (card.masks) {
+    extra = Extra::roll;
+  } else if (roster_.map_name() != 0) {
+    extra = Extra::itineraries;
+  }
+  layout_ = {roster_.ranks(), static_cast<i64>(card.staging_bytes / card.lanes), streaming_bytes, extra};
   window_bytes_ =
       round_up<std::size_t>(layout_.window_bytes(roster_.neighbors(rank_), card.lanes), backend::kGranule);
 }

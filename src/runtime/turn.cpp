@@ -39,14 +39,14 @@ void Turn::choose_way(core::Call& call, i64 messages, i64 max_tokens, bool in_pl
   const bool can_relay = call.lane.relays() && !call.header.shape.each_row;
   // One rank that goes ahead keeps all from relaying, so a small batch of its own is no reason to.
   call.header.ahead = can_relay && mode_ == Mode::whole
-                          ? max_tokens > 0 && sends_ahead(call.format, max_tokens, true)
-                          : sends_ahead(call.format, messages, in_place);
+                          ? max_tokens > 0 && sends_ahead(call, max_tokens, true)
+                          : sends_ahead(call, messages, in_place);
   call.header.relays = can_relay && !call.header.ahead;
 }
 
-bool Turn::sends_ahead(const core::Format& format, i64 messages, bool in_place) {
-  const core::Ring& ring = format.ring(core::Way::ahead);
-  const i64 slots = messages * format.pieces();
+bool Turn::sends_ahead(const core::Call& call, i64 messages, bool in_place) {
+  const core::Ring& ring = call.format.ring(core::Way::ahead);
+  const i64 slots = messages * call.format.pieces();
   check_range("the number of messages to one rank", slots, 0, INT32_MAX);
   const i64 bytes = slots * ring.slot_bytes;
   if (mode_ == Mode::split) {
@@ -65,10 +65,15 @@ bool Turn::sends_ahead(const core::Format& format, i64 messages, bool in_place) 
     at_once_ = true;
     return false;
   }
+  if (launch_.delivery == Delivery::direct || slots > ring.slots) return false;
   // Going ahead saves the wait for the headers, but costs the receiver a copy that direct rows do not need.
   constexpr i64 kCheaperThanWaiting = 128 << 10;
-  return launch_.delivery != Delivery::direct && slots <= ring.slots &&
-         bytes <= (in_place ? kCheaperThanWaiting : engine_.layout().streaming_bytes());
+  if (in_place) return bytes <= kCheaperThanWaiting;
+  // It saves the credits too, which is worth falling out of the cache for a few laps of a streamed ring.
+  // Where every row travels, `bytes` is for all picks on one rank, and a batch mostly spreads over several.
+  constexpr i64 kLaps = 4;
+  const i32 spread = call.header.shape.each_row ? std::min(engine_.ranks(), call.header.shape.picks) : 1;
+  return bytes / spread <= kLaps * engine_.layout().streaming_bytes();
 }
 
 core::Offer Turn::offer(core::Input rows, i64 count, i64 row_bytes) const {

@@ -80,7 +80,7 @@ class Turn {
   }
 
  private:
-  [[nodiscard]] bool sends_ahead(const core::Format& format, i64 messages, bool in_place);
+  [[nodiscard]] bool sends_ahead(const core::Call& call, i64 messages, bool in_place);
   void rejoin();
   Pending pending(Receive::Work work);
 

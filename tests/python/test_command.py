@@ -40,12 +40,13 @@ def test_bench_under_torchrun():
 
 @cpu_only
 def test_the_comparison_runs_every_row_and_draws_its_plots(tmp_path):
-    small = ["--hidden", "128", "--most-ranks", "2", "--most-tokens", "1", "--sms", "16"]
-    done = python(Path(__file__).parents[2] / "bench/compare.py", "--plots", tmp_path, *small)
+    small = ["--most-hidden", "128", "--most-ranks", "4", "--most-tokens", "1", "--sms", "16"]
+    done = python(Path(__file__).parents[2] / "bench/compare.py", "--plots", tmp_path, "--sweep", "deepseek-v3", *small)
     assert done.returncode == 0, done.stderr
-    rows = [line.split("|") for line in done.stdout.splitlines() if " SMs" in line]
-    assert len(rows) == 10
-    assert all(float(row[2]) > 0 for row in rows)
+    rows = [line.split("|") for line in done.stdout.splitlines() if " SMs" in line or "deepseek-v3" in line]
+    times = [float(row[2]) for row in rows if "GEMM" not in row[1]]
+    assert len(times) == 10 + 3
+    assert min(times) > 0
     assert ["Ferry, compact combine" in plot.read_text() for plot in tmp_path.glob("*.svg")] == [True, True]
 
 

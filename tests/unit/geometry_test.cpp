@@ -26,7 +26,7 @@ Call relayed_call(i32 ranks, core::Shape shape) {
 
 template <class Call>
 void expect_every_shift_to_fit(const Call& call, i32 blocks, i32 threads) {
-  const Geometry geometry = geometry_of(call, {blocks, blocks, kSharedBytesOfHopper});
+  const Geometry geometry = geometry_of(call, {blocks, blocks, kSharedBytesOfHopper, threads / 32});
   for (const Shift& shift : geometry.shifts) {
     i32 warps = 0;
     i32 bytes = geometry.table_bytes;
@@ -57,10 +57,10 @@ TEST(Geometry, TheTeamsOfAnyShapeFitABlock) {
                             .row_bytes = 1 + roll(u64{1} << roll(18)),
                             .picks = 1 + roll(kMaxPicks),
                             .experts = 1 + roll(kMaxExperts)};
-    expect_every_shift_to_fit(relayed_call<core::DispatchCall>(ranks, shape), blocks, kDispatchThreads);
+    expect_every_shift_to_fit(relayed_call<core::DispatchCall>(ranks, shape), blocks, kCallThreads);
     auto combine = relayed_call<core::CombineCall>(ranks, shape);
     combine.pullable = roll(2) == 0;
-    expect_every_shift_to_fit(combine, blocks, kCombineThreads);
+    expect_every_shift_to_fit(combine, blocks, kCallThreads);
   }
 }
 
@@ -69,10 +69,11 @@ TEST(Geometry, AThousandRanksFitAndTwoThousandAreRefused) {
   const auto shape = [](i32 experts) {
     return core::Shape{.row_bytes = 14336, .picks = 8, .experts = experts};
   };
-  expect_every_shift_to_fit(relayed_call<core::DispatchCall>(1024, shape(1024)), 4, kDispatchThreads);
-  expect_every_shift_to_fit(relayed_call<core::CombineCall>(1024, shape(1024)), 4, kCombineThreads);
-  EXPECT_THROW(geometry_of(relayed_call<core::DispatchCall>(2048, shape(2048)), {4, 4, kSharedBytesOfHopper}),
-               SystemError);
+  expect_every_shift_to_fit(relayed_call<core::DispatchCall>(1024, shape(1024)), 4, kCallThreads);
+  expect_every_shift_to_fit(relayed_call<core::CombineCall>(1024, shape(1024)), 4, kCallThreads);
+  EXPECT_THROW(
+      geometry_of(relayed_call<core::DispatchCall>(2048, shape(2048)), {4, 4, kSharedBytesOfHopper, 32}),
+      SystemError);
 }
 
 }  // namespace

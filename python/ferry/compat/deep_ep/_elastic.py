@@ -199,8 +199,8 @@ class _Buffer:
             if handle is None:
                 got = transport.core.dispatch(sent, routing, launch, outputs)
                 assert topk_idx is not None
-                handle = EPHandle(got.route, got.host_counts, shape[2] or 1, num_sms, topk_idx, copy, bool(expand))
-                handle._nodes = self.num_scaleout_ranks
+                alignment, nodes = shape[2] or 1, self.num_scaleout_ranks
+                handle = EPHandle(got.route, got.host_counts, alignment, num_sms, topk_idx, copy, bool(expand), nodes)
             else:
                 got = transport.core.redispatch(sent, route, launch, outputs)
             call.made = (got,)

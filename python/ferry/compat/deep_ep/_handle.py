@@ -14,7 +14,6 @@ class EPHandle:
 
     token_metadata_at_forward = None
     channel_linked_list = None
-    _nodes = 1  # of the logical domain
 
     def __init__(
         self,
@@ -25,8 +24,10 @@ class EPHandle:
         topk_idx: torch.Tensor,
         copy: bool,
         expand: bool,
+        nodes: int,
     ) -> None:
         self._route = route
+        self._nodes = nodes  # of the logical domain
         self._id_dtype = topk_idx.dtype
         if not copy:
             self.topk_idx = topk_idx
