@@ -17,10 +17,10 @@ struct LaneState {
   u64 called_off;  // the last call that was refused, in a group that masks
   u64 unread;      // the last call whose bytes a rank of another node may not have waited for
   i32 era;         // names the group and its era, if it masks. Otherwise 0.
-  // Counts of blocks, each back at zero when a launch ends.
-  u32 counted;
-  u32 planned;
-  u32 left;
+  // Each is back at zero when a launch ends.
+  u32 counted;  // arrivals at the planner's barriers
+  u32 planned;  // 1 once the plan is whole
+  u32 left;     // the blocks that have left
   alignas(128) FlightLog log;
   alignas(128) i32 scratch[kScratchWords];  // the planner's
 };

@@ -228,7 +228,8 @@ class Gather {
     agent_.sync();
   }
 
-  // The owner's header has vouched for its rows, and it keeps them until this rank has finished.
+  // The owner's header has vouched for its rows, and it keeps them until this rank has finished. Where every
+  // row travels, only this rank's own are pulled.
   [[nodiscard]] FERRY_HD Term pull(const Pick& pick, i32 k, Format::Span bytes) const {
     const Peer& peer = frame_.peers[pick.rank];
     const i32 token = peer.ledger.first_there + pick.token_in_rank;

@@ -50,20 +50,21 @@ FERRY_HD bool open(Crew& crew, const DispatchCall& call, const Frame& frame) {
 
   // Rows that go ahead do not wait for the header, so the other crews hear of the plan from crew 0.
   u32& planned = frame.lane.state->planned;
-  if (sends && crew.block() != 0 && !await_blocks(crew, frame, planned, 1, FERRY_WAIT_FOR(own_plan)))
+  const bool shares_plan = sends && call.fresh();
+  if (shares_plan && crew.block() != 0 && !await_blocks(crew, frame, planned, 1, FERRY_WAIT_FOR(own_plan)))
     return false;
   for (const i32 rank : by_rank(crew, frame.lane)) {
     frame.peers[rank].way_out = Way::ahead;
-    if (sends && call.format.pieces() > 1)
-      frame.peers[rank].messages_out = call.ledger.sent().tokens_to(rank);
+    // Only later passes need it, and it takes a load.
+    frame.peers[rank].messages_out =
+        sends && call.format.pieces() > 1 ? call.ledger.sent().tokens_to(rank) : 0;
   }
   crew.block() == 0 ? publish_counts(crew, call, frame, header) : crew.sync();
-  if (!sends) return true;
-  if (crew.block() == 0 && is_scribe(crew)) {
+  if (shares_plan && crew.block() == 0 && is_scribe(crew)) {
     add_acq_rel(planned, 1U);
     Crew::Idler::wake(frame.lane.window);
   }
-  crew.template work<Scatter, Unpack>(call, frame, Duty::send);
+  if (sends) crew.template work<Scatter, Unpack>(call, frame, Duty::send);
   return true;
 }
 

@@ -11,7 +11,7 @@
 //   plan(call, frame)     fills the plan, its crossings and, in block 0, the ledger's counts
 //   staff(duty)           how many agents the grid gives to each role
 //   cast_first_pieces(call)   see `casts_early`
-//   work<Sender, Receiver>(call, frame, duty)   runs the roles on its agents, between two barriers
+//   work<Sender, Receiver>(call, frame, duty)   runs the roles. It needs a barrier before, and ends in one.
 //   Lanes                 the lanes of its agents, for code that needs nothing else of one
 //   Idler                 pause(), reset() and now_ns() for a thread that waits; wake(window) rouses a peer's
 //
@@ -19,7 +19,8 @@
 //   kLanes, lane(), sync(), vote(bool), alike(key)
 //   prefetch_word(address), fetch_word(address)   hints, for a word that is needed later and one needed next
 //   credit(flag, value)   a store that is ordered after their reads
-// It also has the arrays of `Desk`, and a `mover()` that holds one piece of a row at a time:
+// It also has the arrays of `Desk`, and a `mover()` that holds one piece of a row at a time, and if it
+// `kKeepsPiece`, starts with what `cast_first_pieces` left:
 //   recycle()                 waits until earlier stores have read the piece and the note
 //   fetch(row, n), fetch_note(note, n), then await()   take in a piece and a note
 //   prefetch(row, n)          says what will be read next
