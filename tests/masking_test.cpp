@@ -187,6 +187,8 @@ TEST_P(Suite, ARefusalThatOnlySomeRanksHaveSeenEndsTheCall) {
     r.machine->synchronize();
     r.barrier();
     if (r.rank == 1) group.mask(2, r.machine->stream());
+    // If it had to wait for a header, it would take over that mask and never see the refusal.
+    if (r.rank == 0) std::this_thread::sleep_for(500ms);
     if (r.rank != 2) {
       const auto dispatch = [&] { group.dispatch(trial.tokens(), trial.routing(), r.launch()); };
       EXPECT_THAT(

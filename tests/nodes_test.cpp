@@ -229,9 +229,10 @@ TEST_P(Suite, AReplacementAwayFromItsNodeIsLetInByNoOne) {
       wait_until([&] { return group.members()[1].rejoining; });
     }
     group.barrier(r.launch());
-    group.set_timeout(2s);
+    if (r.rank == 0) group.set_timeout(2s);
     group.rejoin(std::array{1});
-    EXPECT_THAT(r.log(), HasSubstr("rank 1 did not come"));
+    EXPECT_THAT(r.log(),
+                testing::ContainsRegex(r.rank == 0 ? "rank 1 did not come" : "rank . has left rank 1 out"));
     group.set_timeout(30s);
     trial.round_trip(r.launch());
   }));

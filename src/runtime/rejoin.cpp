@@ -88,7 +88,11 @@ class Rejoiner {
     std::vector<i32> awaited;
     for (i32 rank = 0; rank < engine_.ranks(); ++rank) {
       if (rank == me_ || out_[rank]) continue;
-      if (is_excused(roll, rank)) {
+      // No one waits for a rank that another has left out, nor for a dead one that is not to be replaced.
+      if (const i32 witness = witness_against(roll, rank); witness >= 0) {
+        news = out_[rank] = true;
+        if (invited_[rank] && !outsider_) log_following(witness, rank);
+      } else if (!outsider_ && !invited_[rank] && is_dead(rank)) {
         news = out_[rank] = true;
       } else if (roll.era_of(rank) < era_ || !engine_.reaches(rank)) {
         awaited.push_back(rank);
@@ -154,12 +158,17 @@ class Rejoiner {
       out_[rank] = !outsider_ && rank != me_ && !invited_[rank] && roll.mark(me_, rank).in(settled_);
   }
 
-  // No one waits for a rank that another has left out, nor for a dead one that is not to be replaced.
-  [[nodiscard]] bool is_excused(const Roll& roll, i32 rank) const {
+  // A rank that has left `rank` out of the new era, or -1.
+  [[nodiscard]] i32 witness_against(const Roll& roll, i32 rank) const {
     for (i32 witness = 0; witness < engine_.ranks(); ++witness) {
-      if (witness != me_ && !out_[witness] && roll.mark(witness, rank).in(era_)) return true;
+      if (witness != me_ && !out_[witness] && roll.mark(witness, rank).in(era_)) return witness;
     }
-    return !outsider_ && !invited_[rank] && is_dead(rank);
+    return -1;
+  }
+
+  void log_following(i32 witness, i32 rank) const {
+    engine_.log(fmt::format("rejoin: rank {} has left rank {} out; masked-survivable, calls go on without it",
+                            witness, rank));
   }
 
   void tell_all(Word word, u64 value) const {
