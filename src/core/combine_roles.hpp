@@ -173,15 +173,21 @@ class Gather {
                     call_.format.pieces() * peer.messages_in);
   }
 
+  // Returns how many there are.
+  FERRY_HD i32 list_biases(i32 token, i32 first_byte) {
+    i32 count = 0;
+    for (const Input& bias : call_.biases) {
+      if (!bias) continue;
+      if (agent_.lane() == 0) agent_.desk().terms[count] = {bias.address(token) + first_byte, 1};
+      ++count;
+    }
+    return count;
+  }
+
   FERRY_HD void list_terms(Item item, Format::Span bytes) {
     const Shape& shape = call_.header.shape;
     Term* const terms = agent_.desk().terms;
-    i32 biases = 0;
-    for (const Input& bias : call_.biases) {
-      if (!bias) continue;
-      if (agent_.lane() == 0) terms[biases] = {bias.address(item.token) + bytes.first, 1};
-      ++biases;
-    }
+    const i32 biases = list_biases(item.token, bytes.first);
     terms_ = biases;
     // Lists the picks below `end` that are on `node`, or all of them.
     const auto list = [&](i32 end, i32 node) {

@@ -10,7 +10,7 @@ namespace ferry::core {
 
 // A ring's messages and credits are `loose`. They may pass each other, and their sender will `nudge` before
 // it waits or ends.
-enum class Order : u16 { strict, loose };
+enum class Order : u16 { strict, loose };  // NOLINT(performance-enum-size): a label has no padding
 
 // Bytes of an outbox that are ready, if any, and the flag to set behind them.
 struct alignas(32) Parcel {

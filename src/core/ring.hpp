@@ -9,7 +9,7 @@
 namespace ferry::core {
 
 // Whether what is stored will be read again soon, and should stay in the cache while other rows stream past.
-enum class Reuse : u32 { none, soon };
+enum class Reuse : u32 { none, soon };  // NOLINT(performance-enum-size): see `Leg`
 
 // One destination or source of the piece that an agent is working on. Neither this nor a `Term` has
 // padding, with which a GPU would store them byte by byte.

@@ -115,7 +115,8 @@ class Crew {
     const i32 warp = warp_id();
     const bool sends = warp < all.receivers.first_warp;
     const bool relays = call.lane.relays() && warp >= all.relays.first_warp;
-    const Teams& teams = sends ? all.senders : relays ? all.relays : all.receivers;
+    const Teams& others = relays ? all.relays : all.receivers;
+    const Teams& teams = sends ? all.senders : others;
     const u32 place = warp - teams.first_warp;
     const auto index = static_cast<i32>(kSums ? place / teams.warps : place);
     const auto helper = static_cast<i32>(kSums ? place - index * teams.warps : 0);

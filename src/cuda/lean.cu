@@ -13,7 +13,7 @@ template <class Call>
 __global__ void __launch_bounds__(kCallThreads, 1)
     lean(const __grid_constant__ Call call, const __grid_constant__ Geometry geometry) {
   Crew<kCallThreads, true> crew(geometry);
-  if constexpr (std::is_same_v<Call, core::DispatchCall>) crew.look_ahead(call);
+  if constexpr (std::is_same_v<Call, core::DispatchCall>) decltype(crew)::look_ahead(call);
   core::run(crew, call);
 }
 
