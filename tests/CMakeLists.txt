@@ -14,6 +14,7 @@ add_executable(ferry-tests
   masking_test.cpp
   nodes_test.cpp
   permute_test.cpp
+  proxy_test.cpp
   quantizers_test.cpp
   refusals_test.cpp
   rejoin_test.cpp

@@ -26,12 +26,31 @@ FERRY_HD bool has_given_up(const Frame& frame, i32 rank) {
   return load_acquire(frame.reached(Milestone::abandoned, rank)) >= frame.sequence;
 }
 
+// How much of the wait has passed since this rank's proxy last stood still. A kernel runs on while its
+// process is stopped, and the silence of other nodes is then no fault of theirs.
+FERRY_HD u64 time_in_touch(const Lane& lane, const Stretch& stretch) {
+  if (!lane.spans_nodes()) return stretch.waited();
+  constexpr u64 kLeastStandstillNs = 400'000'000;
+  Tickets& seen = *lane.tickets;
+  const u64 rounds = load_relaxed(lane.parcels->rounds);
+  if (rounds != load_acquire<Scope::rank>(seen.rounds)) {
+    store_relaxed(seen.ran_ns, stretch.now);
+    store_release(seen.rounds, rounds);
+  }
+  const u64 idle = std::min(stretch.waited(), stretch.after(load_relaxed(seen.ran_ns)));
+  if (idle >= kLeastStandstillNs && idle >= load_relaxed(lane.mailbox->timeout_ns) / 2)
+    store_relaxed(seen.still_ns, stretch.now);
+  return std::min(stretch.waited(), stretch.after(load_relaxed(seen.still_ns)));
+}
+
 // Whomever a rank that has halted blames, since a wait that it ends early has had no time to plead. Otherwise
-// `awaited` itself, unless it is waiting too. Then the rank that is furthest behind without waiting.
-FERRY_HD i32 culprit_behind(const Site& site, i32 awaited) {
+// this rank, if it has been out of touch. Otherwise `awaited` itself, unless it is waiting too. Then the rank
+// that is furthest behind without waiting.
+FERRY_HD i32 culprit_behind(const Site& site, i32 awaited, bool out_of_touch) {
   for (const i32 rank : below(site.lane.ranks)) {
     if (const i32 verdict = verdict_of(site, rank); verdict >= 0) return verdict;
   }
+  if (out_of_touch) return site.lane.rank;
   i32 culprit = awaited;
   u64 least = site.sequence;
   for (const i32 rank : below(site.lane.ranks)) {
@@ -82,10 +101,11 @@ FERRY_HD void halt(const Site& site, const TimeoutReport& report) {
   store_release(lane.mailbox->timed_out, u64{1});
 }
 
-FERRY_HD void give_up(const Site& site, Stall stall, u64 waited_ns) {
+FERRY_HD void give_up(const Site& site, Stall stall, u64 waited_ns, bool out_of_touch = false) {
   const i32 dead = dead_rank(site);
-  halt(site, {site.sequence, site.errand, stall, dead >= 0 ? dead : culprit_behind(site, stall.rank),
-              waited_ns, load_relaxed(site.lane.mailbox->timeout_ns)});
+  halt(site,
+       {site.sequence, site.errand, stall, dead >= 0 ? dead : culprit_behind(site, stall.rank, out_of_touch),
+        waited_ns, load_relaxed(site.lane.mailbox->timeout_ns)});
 }
 
 // One look at a wait that has not ended. False: the deadline has passed, here or in another wait, or the call

@@ -47,7 +47,7 @@ class Inquiry {
   // False: the call is over for this rank.
   [[nodiscard]] FERRY_HD bool goes_on() const {
     if (load_relaxed<Scope::rank>(*lane_.halted) != 0) return false;
-    pulse();
+    if (!is_out_of_touch()) pulse();
     if (stretch_.waited() >= kSuspiciousNs) store_relaxed(lane_.mailbox->waiting, 1U);
     if (is_left_out() || is_called_off()) return false;
     if (is_unmet()) return bides_its_time();
@@ -56,15 +56,13 @@ class Inquiry {
     // Ranks that all wait for each other, as they do in different lanes, have no one to mask.
     constexpr u64 kDeadlines = 4;
     const u64 last_loss = load_relaxed(lane_.standings[lane_.rank].heard_ns);
-    if (std::min(stretch_.waited(), since(last_loss)) < kDeadlines * limit_) return true;
-    drop_out(site_, report_of(stall_.rank));
+    if (std::min(stretch_.waited(), stretch_.after(last_loss)) < kDeadlines * limit_) return true;
+    drop_out(site_, is_out_of_touch() ? exclusion_by(lane_.rank) : report_of(stall_.rank));
     return false;
   }
 
  private:
-  [[nodiscard]] FERRY_HD u64 since(u64 time) const {
-    return stretch_.checked > time ? stretch_.checked - time : 0;
-  }
+  [[nodiscard]] FERRY_HD bool is_out_of_touch() const { return in_touch_ == 0 && stretch_.waited() > 0; }
 
   // Thousands of warps may be waiting, and one is enough.
   FERRY_HD void pulse() const {
@@ -78,6 +76,13 @@ class Inquiry {
 
   [[nodiscard]] FERRY_HD TimeoutReport report_of(i32 culprit) const {
     return {site_.sequence, site_.errand, stall_, culprit, stretch_.now - stretch_.since, limit_};
+  }
+
+  [[nodiscard]] FERRY_HD TimeoutReport exclusion_by(i32 witness) const {
+    TimeoutReport report = report_of(lane_.rank);
+    report.stall.wait.awaited = Awaited::membership;
+    report.stall.rank = witness;
+    return report;
   }
 
   [[nodiscard]] FERRY_HD bool has_masked(i32 witness, i32 rank) const {
@@ -107,10 +112,7 @@ class Inquiry {
   [[nodiscard]] FERRY_HD bool is_left_out() const {
     const i32 witness = sound_witness_against(lane_.rank);
     if (witness < 0) return false;
-    TimeoutReport report = report_of(lane_.rank);
-    report.stall.wait.awaited = Awaited::membership;
-    report.stall.rank = witness;
-    drop_out(site_, report);
+    drop_out(site_, exclusion_by(witness));
     return true;
   }
 
@@ -138,7 +140,7 @@ class Inquiry {
     const bool dead = load_acquire(lane_.dead[awaited]) != 0;
     const u64 finished = load_acquire(site_.milestone(Milestone::finished, awaited));
     const bool moved_on = era_of(finished) > era_ && has_polled_since_it_moved_on(awaited);
-    const bool silent = std::min(stretch_.waited(), silence_of(awaited)) >= limit_;
+    const bool silent = std::min(in_touch_, silence_of(awaited)) >= limit_;
     if (moved_on || silent || (dead && finished < site_.sequence))
       mask(site_, report_of(awaited), moved_on ? Cause::rejoining : Cause::missed, lane_.rank, stretch_.now);
   }
@@ -147,7 +149,7 @@ class Inquiry {
   [[nodiscard]] FERRY_HD bool has_polled_since_it_moved_on(i32 rank) const {
     u64& first_seen = lane_.standings[rank].moved_on_ns;
     if (load_acquire(first_seen) == 0) store_release(first_seen, stretch_.now);
-    return since(load_acquire(first_seen)) > 0;
+    return stretch_.after(load_acquire(first_seen)) > 0;
   }
 
   // A rank that has let itself back in must not mask the group that it was to join.
@@ -175,7 +177,7 @@ class Inquiry {
       store_relaxed(standing.heard_ns, stretch_.now);
       store_release(standing.pulse, pulse);
     }
-    return since(load_relaxed(standing.heard_ns));
+    return stretch_.after(load_relaxed(standing.heard_ns));
   }
 
   const Site& site_;
@@ -184,6 +186,7 @@ class Inquiry {
   const Stretch& stretch_;
   u64 era_;
   u64 limit_ = load_relaxed(lane_.mailbox->timeout_ns);
+  u64 in_touch_ = time_in_touch(lane_, stretch_);
 };
 
 // Whether a rank counts as absent from the call, once the wait for its header is over. The first crew to ask

@@ -33,6 +33,7 @@ struct ParcelQueue {
   static constexpr u64 kParcels = 16 << 10;
 
   alignas(128) u64 taken;
+  u64 rounds;  // grows for as long as the proxy runs
   // A CPU calls this to have its parcels taken, and at the latest after `batch` of them. A GPU is polled, and
   // outruns the network, which makes its batches.
   alignas(128) void (*rouse)(void* proxy);
@@ -45,6 +46,10 @@ struct ParcelQueue {
 struct Tickets {
   u64 issued;
   u64 taken;  // as last read: a GPU takes microseconds to ask the host
+  // What long waits have seen of the proxy: its `rounds`, when they last grew, and when it last stood still.
+  u64 rounds;
+  u64 ran_ns;
+  u64 still_ns;
 };
 
 FERRY_HD void nudge([[maybe_unused]] const ParcelQueue& queue) {

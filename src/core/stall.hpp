@@ -50,6 +50,8 @@ struct Stretch {
 
   // Up to the check before, so that a thread that was itself paused gets to poll again.
   [[nodiscard]] FERRY_HD u64 waited() const { return checked - since; }
+  // Likewise. Another thread may have taken `time` later.
+  [[nodiscard]] FERRY_HD u64 after(u64 time) const { return checked > time ? checked - time : 0; }
 };
 
 // A wait this long has the host look whether the peers are alive.

@@ -45,8 +45,9 @@ FERRY_COLD bool goes_on_or_masks(Site site, Stall stall, Stretch stretch) {
 }
 
 FERRY_COLD bool goes_on_or_halts(Site site, Stall stall, Stretch stretch) {
+  const bool out_of_touch = time_in_touch(site.lane, stretch) < stretch.waited();
   if (has_hope(site, stretch)) return true;
-  give_up(site, stall, stretch.now - stretch.since);
+  give_up(site, stall, stretch.now - stretch.since, out_of_touch);
   return false;
 }
 

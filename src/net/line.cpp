@@ -12,8 +12,8 @@ namespace ferry::net {
 Health Vitals::health() const {
   if (!end.empty()) return {Liveness::dead, end};
   if (!heard) return {Liveness::unreachable, "never heard from"};
-  if (!is_silent(Clock::now())) return {Liveness::alive, {}};
-  const std::chrono::duration<double> silence = Clock::now() - *heard;
+  if (!is_silent()) return {Liveness::alive, {}};
+  const std::chrono::duration<double> silence = checked - *heard;
   return {Liveness::unreachable, fmt::format("no heartbeat for {:.1f} s", silence.count())};
 }
 
@@ -97,6 +97,7 @@ void Line::ping(Clock::time_point now) {
 }
 
 void Line::look_after(Clock::time_point now) {
+  vitals_.checked = now;
   greets_ |= now < insists_until_;
   if (!channel_.is_open() || is_over()) return;
   // A batch asks for a receipt as a ping does.
@@ -105,7 +106,7 @@ void Line::look_after(Clock::time_point now) {
   if (fault && vitals_.asked) channel_.say(Immediate::ping);  // Only a write that succeeds clears it.
   // What it sent last may still be landing, so even a final fault gets a second look.
   const bool final = fault && fault->final && std::exchange(doubted_, true);
-  if (final || (fault && vitals_.is_silent(now))) vitals_.end = fault->reason;
+  if (final || (fault && vitals_.is_silent())) vitals_.end = fault->reason;
   if (channel_.peer_has_left()) vitals_.end = "it has closed its group";
 }
 

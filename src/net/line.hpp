@@ -24,9 +24,10 @@ struct Vitals {
   std::optional<Clock::time_point> heard = std::nullopt;
   std::optional<Clock::time_point> asked = std::nullopt;       // the first ping since
   std::optional<Clock::time_point> knock_ends = std::nullopt;  // unless a replacement greets again
-  std::string end = {};                                        // why it is over
+  Clock::time_point checked = {};  // no answer can come while this rank's own proxy stands still
+  std::string end = {};            // why it is over
 
-  [[nodiscard]] bool is_silent(Clock::time_point now) const { return asked && now - *asked > kSilence; }
+  [[nodiscard]] bool is_silent() const { return asked && checked - *asked > kSilence; }
   [[nodiscard]] Health health() const;
   // And the process that it would replace is not alive.
   [[nodiscard]] bool has_replacement() const;

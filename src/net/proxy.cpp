@@ -234,6 +234,7 @@ void Proxy::beat() {
 void Proxy::keep_house() {
   const std::lock_guard lock(mutex_);
   has_orders_ = false;
+  core::store_relaxed(queue_.rounds, core::load_relaxed(queue_.rounds) + 1);
   take_parcels();
   for (const core::Parcel& parcel : std::exchange(from_host_, {})) route(parcel);
   if (to_admit_ >= 0) admitted_ = by_rank_[std::exchange(to_admit_, -1)]->admit();
