@@ -10,7 +10,7 @@ PYTHON ?= $(VENV)/bin/python
 CTEST = ctest --output-on-failure --no-tests=error
 PYTEST = env PYTHONPATH=$(abspath $(BUILD))/site $(PYTHON) -m pytest
 
-.PHONY: build python run test test-nodes test-scale test-gpu test-clients test-package test-model memcheck tsan asan lint format install clean
+.PHONY: build python run test test-nodes test-scale test-gpu test-gpu-nodes test-clients test-package test-model memcheck tsan asan lint format install clean
 
 build:
 	@tools/install-packages build
@@ -54,6 +54,12 @@ test-scale: build
 test-gpu: python
 	FERRY_REQUIRE_GPU=1 tools/share-gpu $(CTEST) --test-dir $(BUILD) -R '^Cuda/'
 	FERRY_DEVICE=cuda tools/share-gpu $(PYTEST)
+
+# The GPU's suite again, between nodes of 1, 2 and 3 ranks on loopback.
+test-gpu-nodes: build
+	for size in 1 2 3; do \
+	  FERRY_REQUIRE_GPU=1 FERRY_TEST_NODE_SIZE=$$size tools/share-gpu $(CTEST) --test-dir $(BUILD) -R '^Cuda/Suite\..*/processes' || exit; \
+	done
 
 # The dispatchers of SGLang, vLLM, Megatron-LM and torchtitan, from their releases. It needs a GPU.
 test-clients: python
