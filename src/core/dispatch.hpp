@@ -24,8 +24,8 @@ FERRY_HD void publish_counts(Crew& crew, const DispatchCall& call, const Frame& 
   publish(crew, frame, header, call.offer, call.ledger, words);
 }
 
-// Numbers this rank's picks. After its next barrier crew 0 sees the whole plan, and its header vouches for
-// it.
+// Numbers this rank's picks. Crew 0 then sees the counts, and after its next barrier the whole plan, for which
+// its header vouches.
 template <class Crew>
 FERRY_HD bool plan(Crew& crew, const DispatchCall& call, const Frame& frame, Header& header) {
   // The memory may hold an older route's stamp, and this route is none until its call has ended.
@@ -40,7 +40,7 @@ FERRY_HD bool plan(Crew& crew, const DispatchCall& call, const Frame& frame, Hea
   return planned.ok;
 }
 
-// Between the barrier after which the crew sees the plan, and another.
+// Once the crew sees the counts of the plan. It needs a barrier after.
 template <class Crew>
 FERRY_HD void aim_ahead(Crew& crew, const DispatchCall& call, const Frame& frame) {
   for (const i32 rank : by_rank(crew, frame.lane)) {
@@ -56,22 +56,24 @@ FERRY_HD bool open(Crew& crew, const DispatchCall& call, const Frame& frame) {
   record_start(crew, frame, call.header.tokens);
   Header header = call.fresh() ? call.header : header_along(call);
   const bool sends = header.ahead && header.status == Status::ok;
-  if ((call.fresh() && !plan(crew, call, frame, header)) || !await_previous_call(crew, frame)) return false;
+  if (call.fresh() && !plan(crew, call, frame, header)) return false;
+  const bool has_plan = crew.block() == 0 || !call.fresh();
+  if (sends && has_plan) aim_ahead(crew, call, frame);
+  if (!await_previous_call(crew, frame)) return false;
 
   // Rows that go ahead do not wait for the header, so the other crews hear of the plan from crew 0.
   u32& planned = frame.lane.state->planned;
   if (crew.block() == 0) {
-    if (sends) aim_ahead(crew, call, frame);
-    publish_counts(crew, call, frame, header);
     if (sends && call.fresh() && is_scribe(crew)) {
       add_acq_rel(planned, 1U);
       Crew::Idler::wake(frame.lane.window);
     }
+    crew.by_clerks(call, [&](auto& clerks) { publish_counts(clerks, call, frame, header); });
   }
   if (call.casts_early()) crew.cast_first_pieces(call);
   if (!sends) return true;
-  if (crew.block() != 0) {
-    if (call.fresh() && !await_blocks(crew, frame, planned, 1, FERRY_WAIT_FOR(own_plan))) return false;
+  if (!has_plan) {
+    if (!await_blocks(crew, frame, planned, 1, FERRY_WAIT_FOR(own_plan))) return false;
     aim_ahead(crew, call, frame);
     crew.sync();
   }
@@ -143,8 +145,7 @@ FERRY_HD Agreement agree(Clerks& clerks, const Crew& crew, const DispatchCall& c
   if (call.steps.exchange && call.header.offer_follows && clerks.block() == 0)
     publish_offer(clerks, frame, call.offer);
   const Shape shape = call.fresh() ? call.header.shape : header_along(call).shape;
-  const Outcome outcome =
-      compare_headers(clerks, frame, shape, call.waits, Counts::size(frame.lane.ranks, shape.experts));
+  const Outcome outcome = compare_headers(clerks, frame, shape, call.waits);
   if (outcome != Outcome::ok) return {outcome};
   add_up_counts(clerks, call, frame);
   // Other threads look for an overflow meanwhile.

@@ -20,6 +20,7 @@
 // An *agent* is a warp, or a CPU thread again. Its lanes supply
 //   kLanes, lane(), sync(), vote(bool), alike(key)
 //   prefetch_word(address), fetch_word(address)   hints, for a word that is needed later and one needed next
+//   start_copy(table, from, n), await_copies()    of whole vectors of 16 bytes
 //   credit(flag, value)   a store that is ordered after their reads
 // It also has an `Idler`, `kStepsATurn`, the arrays of `desk()`, and `batch()`: the pieces that it may send
 // behind one fence. Its `mover()` holds one piece of a row at a time, and if it `kKeepsPiece`, starts with
@@ -55,9 +56,10 @@ struct Track {
 };
 
 // What this call exchanges with one rank.
-struct Peer {
+struct alignas(Letter) Peer {
   byte* in;  // this lane's boxes
   byte* out;
+  Letter* letter;  // in the inbox, or the crew's copy of that
   byte* pool;
   byte* rows;        // direct: the peer's output in a dispatch, its input in a combine
   const i32* picks;  // dispatch, in a group that masks: its picks, by seat
@@ -80,18 +82,31 @@ struct Peer {
 // A crew's own memory.
 struct Tables {
   Peer* peers;
+  byte* letters;     // copies, which save a trip to the inbox for each thing that is looked up
+  i32 letter_bytes;  // 0: there is no room for them
   i32* starts;  // dispatch: an exclusive sum over the rows of all experts, with the total at the end
   i32* lower;   // dispatch: the picks of each expert by the ranks below this one
   i32* totals;  // dispatch: the picks of each local expert
 
   FERRY_HD Tables(byte* memory, i32 ranks, i32 experts)
       : peers(reinterpret_cast<Peer*>(memory)),
-        starts(reinterpret_cast<i32*>(peers + ranks)),
+        letters(reinterpret_cast<byte*>(peers + ranks)),
+        letter_bytes(bytes_of_copy(ranks, experts)),
+        starts(reinterpret_cast<i32*>(letters + ranks * letter_bytes)),
         lower(starts + experts + 1),
         totals(lower + experts) {}
 
   static constexpr i32 bytes(i32 ranks, i32 experts, i32 local_experts) {
-    return round_up(ranks * i32{sizeof(Peer)} + (2 * experts + 1 + local_experts) * i32{sizeof(i32)}, 128);
+    return round_up(ranks * (i32{sizeof(Peer)} + bytes_of_copy(ranks, experts)) +
+                        (2 * experts + 1 + local_experts) * i32{sizeof(i32)},
+                    128);
+  }
+
+ private:
+  FERRY_HD static constexpr i32 bytes_of_copy(i32 ranks, i32 experts) {
+    constexpr i32 kRoom = 16 << 10;
+    const i32 bytes = Letter::bytes(ranks, experts);
+    return ranks * bytes <= kRoom ? bytes : 0;
   }
 };
 
@@ -124,15 +139,16 @@ struct Frame : Tables, Site {
   [[nodiscard]] FERRY_HD u64& reached(Milestone which, i32 rank) const {
     return WindowLayout::milestone(peers[rank].in, which);
   }
-  [[nodiscard]] FERRY_HD const WindowLayout::Notice& notice(i32 rank) const {
+  [[nodiscard]] FERRY_HD WindowLayout::Notice& notice(i32 rank) const {
     return WindowLayout::notice(peers[rank].in);
   }
-  [[nodiscard]] FERRY_HD const Header& header(i32 rank) const { return notice(rank).header; }
+  [[nodiscard]] FERRY_HD const Header& header(i32 rank) const { return peers[rank].letter->header; }
+  [[nodiscard]] FERRY_HD Counts counts(i32 rank) const { return peers[rank].letter->counts(lane.ranks); }
   // A masked rank may be writing its own at this moment.
   [[nodiscard]] FERRY_HD Offer offer(i32 rank) const {
-    return is_masked(lane, rank) ? Offer{} : notice(rank).offer;
+    if (is_masked(lane, rank)) return {};
+    return header(rank).offer_follows ? notice(rank).late_offer : peers[rank].letter->offer;
   }
-  [[nodiscard]] FERRY_HD Counts counts(i32 rank) const { return lane.layout.counts(peers[rank].in); }
   [[nodiscard]] FERRY_HD Track track(i32 rank, Way way) const {
     return {peers[rank].in, peers[rank].out, rank, way};
   }

@@ -16,6 +16,9 @@ FERRY_HD Frame enter(Crew& crew, const Lane& lane, Errand errand, i32 experts) {
     const bool halted = is_halted(lane);
     frame.peers[rank].in = lane.inbox(rank);
     frame.peers[rank].out = lane.outbox(rank);
+    frame.peers[rank].letter = frame.letter_bytes == 0
+                                   ? &frame.notice(rank).letter
+                                   : reinterpret_cast<Letter*>(frame.letters + rank * frame.letter_bytes);
     if (lane.spans_nodes()) frame.peers[rank].remote = lane.is_remote(rank);
     if (lane.relays()) frame.peers[rank].gateway = frame.peers[rank].forwarder = kNoRank;
     frame.peers[rank].pool = lane.peers[rank].pool;
@@ -35,7 +38,7 @@ FERRY_HD bool halted(Crew& crew, const Lane& lane) {
 // The thread that keeps the flight recorder. It holds up neither the flags nor the first rows.
 template <class Crew>
 FERRY_HD bool is_scribe(const Crew& crew) {
-  return crew.thread() == crew.threads() / 2;
+  return crew.thread() == (crew.threads() - 1) / 2;
 }
 
 template <class Crew>
@@ -104,22 +107,20 @@ template <class Crew>
 FERRY_HD void publish(Crew& crew, const Frame& frame, const Header& header, const Offer& offer,
                       const Ledger& ledger = {}, i32 counts = 0) {
   announce(crew, frame, Milestone::headed, [&](WindowLayout::Notice& notice, i32 rank) {
-    notice.header = header;
+    Letter& letter = notice.letter;
+    letter = {offer, header};
     if (frame.lane.relays() && header.relays && header.status == Status::ok)
-      notice.header.crossings = ledger.sent().tokens_via(rank, header.shape.experts);
-    Run run{&notice.header, reinterpret_cast<i32*>(&notice + 1) + counts};
-    if (header.offer_follows) return run;
-    notice.offer = offer;
-    run.first = header.status == Status::bad_argument ? static_cast<void*>(&notice.reason) : &notice.offer;
-    return run;
+      letter.header.crossings = ledger.sent().tokens_via(rank, header.shape.experts);
+    return Run{header.status == Status::bad_argument ? static_cast<void*>(&notice.reason) : &letter,
+               letter.counts(frame.lane.ranks).words + counts};
   });
 }
 
 template <class Crew>
 FERRY_HD void publish_offer(Crew& crew, const Frame& frame, const Offer& offer) {
   announce(crew, frame, Milestone::offered, [&](WindowLayout::Notice& notice, i32) {
-    notice.offer = offer;
-    return Run{offer.withdrawn ? static_cast<void*>(&notice.reason) : &notice.offer, &notice.header};
+    notice.late_offer = offer;
+    return Run{offer.withdrawn ? static_cast<void*>(&notice.reason) : &notice.late_offer, &notice.letter};
   });
 }
 
@@ -231,43 +232,41 @@ FERRY_HD bool await_headers(Crew& crew, const Frame& frame, Output waits) {
   return ok;
 }
 
-// Whether the call is as most are: every rank has come, with this `shape` and no complaint. A barrier.
+// Copies the ranks' letters to the tables, and returns whether any of those ranks has given up. A barrier.
+template <class Crew>
+FERRY_HD bool take_letters(Crew& crew, const Frame& frame) {
+  using Lanes = typename Crew::Lanes;
+  for (const i32 rank :
+       Indices(crew.thread() / Lanes::kLanes, frame.lane.ranks, crew.threads() / Lanes::kLanes)) {
+    if (!frame.present(rank)) continue;
+    Lanes::start_copy(reinterpret_cast<byte*>(frame.peers[rank].letter),
+                      reinterpret_cast<const byte*>(&frame.notice(rank).letter), frame.letter_bytes);
+  }
+  bool gone = false;
+  for (const i32 rank : by_rank(crew, frame.lane))
+    gone |= frame.present(rank) && load_relaxed(frame.reached(Milestone::abandoned, rank)) >= frame.sequence;
+  Lanes::await_copies();
+  return crew.any(gone);
+}
+
+// Whether the call is as most are: every rank has this `shape` and no complaint. A barrier.
 template <class Crew>
 FERRY_HD bool all_is_well(Crew& crew, const Frame& frame, const Shape& shape) {
   bool wrong = false;
   for (const i32 rank : by_rank(crew, frame.lane)) {
     if (!frame.present(rank)) continue;
     const Header& header = frame.header(rank);
-    wrong |= load_relaxed(frame.reached(Milestone::abandoned, rank)) >= frame.sequence;
     wrong |= header.status != Status::ok;
     wrong |= !(header.shape == shape);
   }
   return !crew.any(wrong);
 }
 
-// Asks for the headers and `counts` words behind each, so that the loads that follow do not each take a trip.
-template <class Crew>
-FERRY_HD void fetch_notices(Crew& crew, const Frame& frame, i32 counts) {
-  using Lanes = typename Crew::Lanes;
-  constexpr i32 kSector = 32;
-  constexpr i32 kMostBytes = 16 << 10;  // of all ranks together, or the cache would not keep them
-  const i32 bytes = i32{sizeof(Offer) + sizeof(Header)} + counts * i32{sizeof(i32)};
-  if (Lanes::kLanes == 1 || frame.lane.ranks > kMostBytes / bytes) return;
-  for (const i32 rank :
-       Indices(crew.thread() / Lanes::kLanes, frame.lane.ranks, crew.threads() / Lanes::kLanes)) {
-    const auto* const first = reinterpret_cast<const byte*>(&frame.notice(rank).offer);
-    for (const i32 offset : Indices(Lanes::lane() * kSector, bytes, Lanes::kLanes * kSector))
-      Lanes::fetch_word(first + offset);
-  }
-}
-
 // `shape` is this rank's own.
 template <class Crew>
-FERRY_HD Outcome compare_headers(Crew& crew, const Frame& frame, const Shape& shape, Output waits,
-                                 i32 counts = 0) {
+FERRY_HD Outcome compare_headers(Crew& crew, const Frame& frame, const Shape& shape, Output waits) {
   if (!await_headers(crew, frame, waits)) return Outcome::halted;
-  fetch_notices(crew, frame, counts);
-  if (all_is_well(crew, frame, shape)) [[likely]]
+  if (!take_letters(crew, frame) && all_is_well(crew, frame, shape)) [[likely]]
     return Outcome::ok;
 
   if (forsaken(crew, frame, FERRY_WAIT_FOR(company), [](i32) { return true; })) return Outcome::halted;
@@ -316,7 +315,8 @@ FERRY_HD bool leave(Crew& crew, const Frame& frame, bool last_will_wait) {
   crew.sync();
   // While this launch may wait for a peer, the next could take the SMs that the peer needs.
   if (!last_will_wait) crew.release_next_launch();
-  const bool last = crew.thread() == 0 && add_acq_rel(state.left, 1U) + 1 == static_cast<u32>(crew.blocks());
+  const auto blocks = static_cast<u32>(crew.blocks());
+  const bool last = crew.thread() == 0 && (blocks == 1 || add_acq_rel(state.left, 1U) + 1 == blocks);
   if (last) state.left = state.counted = state.planned = 0;
   return crew.any(last);
 }

@@ -46,6 +46,19 @@ struct Heading {
   [[nodiscard]] Operation operation() const { return static_cast<Operation>(word % kOperations); }
 };
 
+// What a rank tells another as it starts a call. A dispatch's counts follow.
+struct Letter {
+  Offer offer;
+  Header header;
+
+  // With the counts of so many experts, or without any.
+  FERRY_HD static constexpr i32 bytes(i32 ranks, i32 experts) {
+    const i32 counts = experts == 0 ? 0 : Counts::size(ranks, experts);
+    return i32{sizeof(Letter)} + round_up(counts * i32{sizeof(i32)}, i32{alignof(Letter)});
+  }
+  [[nodiscard]] FERRY_HD Counts counts(i32 ranks) { return {reinterpret_cast<i32*>(this + 1), ranks}; }
+};
+
 // A *box* holds all that one rank writes for another in one lane. The writer calls it its outbox, and the
 // reader its inbox. Inside a node they are the same memory: a rank's window is a bell, and then for each rank
 // of its node a box for each lane. Between nodes, the proxies copy one to the other.
@@ -56,11 +69,11 @@ class WindowLayout {
   // Holds the largest token of a combine in which every row travels: kMaxPicks slots with a note each.
   static constexpr i64 kMinRingBytes = 32 << 10;
 
-  // In this order, so that whatever a rank announces is one run of bytes. The counts follow.
+  // In this order, so that whatever a rank announces is one run of bytes.
   struct Notice {
     Reason reason;
-    Offer offer;
-    Header header;
+    Offer late_offer;  // if the header says that it follows
+    Letter letter;
   };
 
   // What else a box holds.
@@ -126,9 +139,7 @@ class WindowLayout {
     return at<u64>(box, 0)[static_cast<i32>(which)];
   }
   [[nodiscard]] FERRY_HD static Notice& notice(byte* box) { return *at<Notice>(box, kLine); }
-  [[nodiscard]] FERRY_HD Counts counts(byte* box) const {
-    return {at<i32>(box, kLine + sizeof(Notice)), ranks_};
-  }
+  [[nodiscard]] FERRY_HD Counts counts(byte* box) const { return notice(box).letter.counts(ranks_); }
   // These two serve all lanes, and are used in the first lane's box.
   [[nodiscard]] FERRY_HD u64& word(byte* box, Word which) const {
     return at<u64>(box, roll_)[static_cast<i32>(which)];

@@ -1,6 +1,7 @@
 // One CPU thread as a porter of the permutes. See core/permute.hpp.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -17,6 +18,8 @@ struct OneLane {
   static u32 alike(i32 /*key*/) { return 1; }
   static void prefetch_word(const void* /*word*/) {}
   static void fetch_word(const void* /*word*/) {}
+  static void start_copy(byte* table, const byte* from, i32 bytes) { std::copy_n(from, bytes, table); }
+  static void await_copies() {}
   static void credit(u64& flag, u64 value) { core::store_release(flag, value); }
 };
 

@@ -19,6 +19,12 @@ struct Warp {
   __device__ static void prefetch_word(const void* word) { ptx::prefetch(word); }
   __device__ static void fetch_word(const void* word) { ptx::prefetch_to_l1(word); }
 
+  __device__ static void start_copy(byte* table, const byte* from, i32 bytes) {
+    for (const i32 i : core::Indices(16 * lane(), bytes, 16 * kWarp))
+      __pipeline_memcpy_async(table + i, from + i, 16);
+  }
+  __device__ static void await_copies() { wait_for_vector_loads(); }
+
   // A credit publishes no write. Every byte that was read has by now arrived, so no later write can change
   // it. A release would add a fence of 2 us to each call, and to each cycle of a slot.
   __device__ static void credit(u64& flag, u64 value) { core::store_relaxed(flag, value); }

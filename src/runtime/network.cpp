@@ -22,7 +22,7 @@ constexpr u64 kPage = 4096;
 
 // Row numbers are sums of these counts, so none may be negative and no sum may wrap.
 void check_notice(const core::WindowLayout& layout, byte* box, i32 ranks) {
-  const core::Header& header = core::WindowLayout::notice(box).header;
+  const core::Header& header = core::WindowLayout::notice(box).letter.header;
   const core::Shape& shape = header.shape;
   if (header.crossings < 0 || header.crossings > std::max(header.tokens, 0))
     throw SystemError(

@@ -42,6 +42,16 @@ void Turn::choose_way(core::Call& call, i64 messages, i64 max_tokens, bool in_pl
                           ? max_tokens > 0 && sends_ahead(call, max_tokens, true)
                           : sends_ahead(call, messages, in_place);
   call.header.relays = can_relay && !call.header.ahead;
+  if (call.header.ahead && max_tokens > 0 && call.lane.spans_nodes()) spare_sms(call, max_tokens);
+}
+
+// Blocks that read a word of the host's memory do so one after another, so a small call is quicker on few.
+void Turn::spare_sms(const core::Call& call, i64 max_tokens) {
+  constexpr i64 kBytesAnSm = 256 << 10;
+  const core::Shape& shape = call.header.shape;
+  const i64 copies = shape.layout == Layout::compact ? 1 : shape.picks;
+  const i64 most_bytes = engine_.ranks() * max_tokens * copies * shape.row_bytes;
+  sms_ = static_cast<i32>(std::clamp<i64>(ceil_div(most_bytes, kBytesAnSm), 1, sms_));
 }
 
 // Of the bytes for one rank. A dispatch's wait is the longer, since the counts must then be added up. Ranks

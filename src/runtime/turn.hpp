@@ -82,6 +82,7 @@ class Turn {
  private:
   [[nodiscard]] i64 cheaper_than_waiting(const core::Call& call) const;
   [[nodiscard]] bool sends_ahead(const core::Call& call, i64 messages, bool in_place);
+  void spare_sms(const core::Call& call, i64 max_tokens);
   void join_streams();
   Pending pending(Receive::Work work);
 
