@@ -38,13 +38,14 @@ test: python
 	tools/share-gpu $(CTEST) --test-dir $(BUILD)
 	FERRY_DEVICE=cpu $(PYTEST)
 
-# The suite again, between nodes of 1, 2 and 3 ranks: on loopback, in network namespaces, and with writes reordered.
+# The suite again, between nodes of 1, 2 and 3 ranks: on loopback, in network namespaces, and with writes reordered
+# and every other rank's rings apart, as for a card that reaches the GPU's memory.
 # In the namespaces, one test cuts a link and another counts its bytes, so they run one at a time.
 NODE_TESTS = $(CTEST) --test-dir $(BUILD) -R '^Cpu/(Suite\..*|Large\.(WireBytes|TheModel).*)/processes'
 test-nodes: build
 	FERRY_TEST_NODE_SIZE=1 $(NODE_TESTS) --parallel 2
 	FERRY_TEST_NODE_SIZE=2 FERRY_TEST_NAMESPACES=1 tools/with-nodes 8 $(NODE_TESTS)
-	FERRY_TEST_NODE_SIZE=3 FERRY_TEST_REORDER=1 $(NODE_TESTS) --parallel 2
+	FERRY_TEST_NODE_SIZE=3 FERRY_TEST_REORDER=1 FERRY_TEST_GPU_DIRECT=1 $(NODE_TESTS) --parallel 2
 
 # 256 ranks on 32 nodes. It takes 14 GB of memory.
 test-scale: build

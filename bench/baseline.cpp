@@ -52,7 +52,7 @@ std::optional<RawWire> measure_wire() {
   const std::optional<std::string> output = output_of({beside_this_program("ferry-bench-wire")});
   if (!output) return std::nullopt;
   const nlohmann::json json = nlohmann::json::parse(*output);
-  return RawWire{json.at("provider"), json.at("gb_s"), json.at("one_way_us")};
+  return RawWire{json.at("provider"), json.at("gb_s"), json.at("one_way_us"), json.at("one_way_us_8_kib")};
 }
 
 std::vector<Line> run_baseline(const Workload& workload, std::span<char*> arguments) {

@@ -21,7 +21,7 @@ import torch.distributed as dist
 Calls = dict[str, Callable[[], object]]
 Interface = Literal["elastic", "normal", "low_latency", "native"]
 GEMM = "time that a GEMM loses to a compact round trip"
-CALLS_A_RUN = 20
+TRIPS_BESIDE_GEMM = 20
 
 
 @dataclass(frozen=True)
@@ -161,9 +161,10 @@ def seconds_of(run: Callable[[], None], on_gpu: bool) -> float:
 
 def microseconds_of(call: Callable[[], object], case: Case) -> float:
     """The slowest rank's mean over a run, and the median of five runs."""
+    calls = 20 if case.tokens <= 128 else 5
 
     def run() -> None:
-        for _ in range(CALLS_A_RUN):
+        for _ in range(calls):
             call()
 
     run()
@@ -175,7 +176,7 @@ def microseconds_of(call: Callable[[], object], case: Case) -> float:
     dist.barrier()
     slowest = torch.tensor([seconds_of(run, case.on_gpu) for _ in range(5)])
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
-    return 1e6 * statistics.median(slowest.tolist()) / CALLS_A_RUN
+    return 1e6 * statistics.median(slowest.tolist()) / calls
 
 
 def microseconds_lost_by_gemm(calls: Calls, trip_microseconds: float) -> float:
@@ -202,9 +203,9 @@ def microseconds_lost_by_gemm(calls: Calls, trip_microseconds: float) -> float:
 
     # Enough to outlast the round trips, which they slow down in turn.
     one_gemm = min(milliseconds(10, 0) for _ in range(2)) / 10
-    gemms = 1 + int(3 * CALLS_A_RUN * trip_microseconds / 1e3 / one_gemm)
-    lost = [milliseconds(gemms, CALLS_A_RUN) - milliseconds(gemms, 0) for _ in range(3)]
-    return 1e3 * statistics.median(lost) / CALLS_A_RUN
+    gemms = 1 + int(3 * TRIPS_BESIDE_GEMM * trip_microseconds / 1e3 / one_gemm)
+    lost = [milliseconds(gemms, TRIPS_BESIDE_GEMM) - milliseconds(gemms, 0) for _ in range(3)]
+    return 1e3 * statistics.median(lost) / TRIPS_BESIDE_GEMM
 
 
 def measure(case: Case, afterwards: ExitStack) -> dict[str, object]:

@@ -54,8 +54,11 @@ std::string as_table(const Workload& w, const Results& results) {
                         ratio ? fmt::format("{:>9.2f}x", *ratio) : "");
   }
   if (const std::optional<RawWire>& raw = results.wire) {
-    text += fmt::format("\nlibfabric's {} by itself: {:.2f} GB/s both ways together, {:.1f} us one way\n",
-                        raw->provider, raw->gigabytes_per_second, raw->one_way_microseconds);
+    text += fmt::format(
+        "\nlibfabric's {} by itself: {:.2f} GB/s both ways together, {:.1f} us one way, and {:.1f} with 8 "
+        "KiB\n",
+        raw->provider, raw->gigabytes_per_second, raw->one_way_microseconds,
+        raw->one_way_microseconds_of_8_kib);
   }
   for (const Line& line : results.lines) {
     if (line.wire_bytes == 0) continue;
@@ -87,7 +90,8 @@ std::string as_json(const Workload& w, const Results& results) {
   if (const std::optional<RawWire>& raw = results.wire)
     json["libfabric"] = {{"provider", raw->provider},
                          {"gb_s", raw->gigabytes_per_second},
-                         {"one_way_us", raw->one_way_microseconds}};
+                         {"one_way_us", raw->one_way_microseconds},
+                         {"one_way_us_8_kib", raw->one_way_microseconds_of_8_kib}};
   for (const Line& line : results.lines) {
     nlohmann::ordered_json entry{{"layout", line.layout},
                                  {"call", line.call},

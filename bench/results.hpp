@@ -26,6 +26,7 @@ struct RawWire {
   std::string provider;
   double gigabytes_per_second = 0;
   double one_way_microseconds = 0;
+  double one_way_microseconds_of_8_kib = 0;
 };
 
 struct Results {

@@ -82,9 +82,11 @@ int main() try {
   constexpr u32 kWrites = 128;
   constexpr u32 kTrips = 1000;
   const double stream = bench::seconds(first, second, kWrites, bench::kWriteBytes, bench::kPlaces);
-  const double trips = bench::seconds(first, second, kTrips, 8, 0);
-  fmt::print(R"({{"provider": "{}", "gb_s": {}, "one_way_us": {}}})", card.provider,
-             2e-9 * kWrites * bench::kWriteBytes / stream, 1e6 * trips / kTrips / 2);
+  const auto one_way_us = [&](u32 bytes) {
+    return 1e6 * bench::seconds(first, second, kTrips, bytes, 0) / kTrips / 2;
+  };
+  fmt::print(R"({{"provider": "{}", "gb_s": {}, "one_way_us": {}, "one_way_us_8_kib": {}}})", card.provider,
+             2e-9 * kWrites * bench::kWriteBytes / stream, one_way_us(8), one_way_us(8 << 10));
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "ferry-bench-wire: %s\n", error.what());

@@ -69,7 +69,8 @@ struct Cluster {
   }
   [[nodiscard]] double ring() const { return std::max(32768.0, staging_bytes / lanes / ranks * 16 / 17); }
   [[nodiscard]] double box() const {
-    return 33 * 1024 + 8 * ranks + ring() * 17 / 16 + 80 * std::max(64.0, ring() / 2048);
+    const double notice = 33 * 1024 + 8 * ranks;
+    return (8 * notice <= ring() ? 2 : 1) * notice + ring() * 17 / 16 + 80 * std::max(64.0, ring() / 2048);
   }
 };
 

@@ -56,7 +56,8 @@ if(FERRY_HAS_CUDA)
     cuda/permute.cu
     cuda/regions.cpp
     cuda/roll.cu
-    cuda/streams.cpp)
+    cuda/streams.cpp
+    cuda/unmasked.cu)
   # The static runtime loads the driver when it is first used, so the library also runs where there is none.
   target_link_libraries(ferry_objects PUBLIC CUDA::cudart_static)
   target_compile_options(ferry_objects PRIVATE

@@ -23,6 +23,7 @@ Rank::Rank(const Membership& place, Device device)
   options.timeout = std::chrono::seconds(30);
   if (node_size() > 0) move_to(rank / node_size());
   options.force_reordering = setting("FERRY_TEST_REORDER", 0) != 0;
+  options.force_gpu_direct = setting("FERRY_TEST_GPU_DIRECT", 0) != 0 && rank % 2 != 0;
   options.log = [this](std::string_view line) {
     const std::lock_guard lock(log_mutex_);
     log_.append(line).push_back('\n');

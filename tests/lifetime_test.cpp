@@ -131,7 +131,8 @@ TEST_P(Suite, MemoryFollowsTheWork) {
   run(8, [](Rank& r) {
     Group group = r.group();
     const MemoryUse fresh = group.memory();
-    EXPECT_LE(fresh.staging, (r.is_remote(0) || r.is_remote(7) ? 128 : 64) * kMebibyte);  // with outboxes
+    const int with_outboxes = r.options.force_gpu_direct ? 256 : 128;  // which GPU Direct has twice
+    EXPECT_LE(fresh.staging, (r.is_remote(0) || r.is_remote(7) ? with_outboxes : 64) * kMebibyte);
     EXPECT_EQ(fresh.pool_mapped, 0);
 
     const Scenario scenario = scattered(std::vector(8, 1500), 256, 8);

@@ -20,14 +20,64 @@ TEST_P(Suite, NodesMayBeUnequalAndInterleaved) {
     r.options.node = std::array{"west", "east", "west", "west", "north"}.at(r.rank);
     r.options.staging_bytes = kSmallestStaging;
     r.options.force_reordering = r.rank % 2 == 0;
+    r.options.force_gpu_direct = r.rank < 2;
     Group group = r.group();
     EXPECT_THAT(group.nodes(), ElementsAre(0, 1, 0, 0, 2));
-    EXPECT_TRUE(group.network_card().has_value());
+    ASSERT_TRUE(group.network_card().has_value());
+    EXPECT_EQ(group.network_card().value_or(NetworkCard{}).gpu_direct, r.rank < 2);
     Scenario scenario = scattered({70, 3, 0, 41, 90}, 11, 4);
     scenario.hidden = 1500;
     scenario.scales = 5;
     scenario.pick_values = true;
     r.check_every_layout(group, scenario);
+  });
+}
+
+// Rank 0 sends a call while the others have yet to read the one before, in the same lane.
+TEST_P(Suite, ALightCallNeitherWaitsForTheLastNorLandsOnIt) {
+  SKIP_IF_NODES_ARE_SET();
+  run(3, [](Rank& r) {
+    r.options.node = harness::node_of(r.rank, 2);
+    r.options.force_gpu_direct = r.rank == 2;
+    Group group = r.group();
+    const auto in_lane = [&](int lane) { return Launch{.stream = r.machine->stream(), .lane = lane}; };
+    const auto scenario = [](int tokens, int hidden) {
+      Scenario batch = scattered({tokens, tokens, tokens}, 6, 3, hidden);
+      batch.layout = Layout::expanded;
+      batch.hidden = hidden;
+      batch.max_tokens = tokens;
+      return batch;
+    };
+    Trial first(scenario(40, 16), group, *r.machine);
+    Trial second(scenario(5, 2048), group, *r.machine);
+    const auto send = [&](Trial& trial) {
+      return group.send_dispatch(trial.tokens(), trial.routing(), in_lane(0));
+    };
+    // Every parcel that is sent before it has landed after it.
+    const auto overtake = [&](Pending& earlier, const auto& send_later) {
+      if (r.rank == 0) {
+        earlier.receive();
+        send_later();
+      }
+      group.barrier(in_lane(1));
+      if (r.rank == 0) return;
+      earlier.receive();
+      send_later();
+    };
+    for (int round = 0; round < 2; ++round) {  // with either half of the rings first
+      Sent earlier = send(first);
+      Sent later;
+      overtake(earlier.pending, [&] { later = send(second); });
+      first.check(earlier.received);
+      first.run_experts(earlier.received.route, false);
+      Pending sum;
+      overtake(later.pending, [&] {
+        sum = group.send_combine(first.expert_rows(), earlier.received.route, first.sum(), in_lane(0));
+      });
+      sum.receive();
+      second.check(later.received);
+      first.check_sum();
+    }
   });
 }
 

@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -38,6 +39,8 @@ struct NetworkCard {
   std::string provider;  ///< libfabric's: "efa", "verbs" or "tcp"
   std::string interface;
   std::string pci;  ///< its address, if the provider knows
+  /// It can reach a GPU's memory. From `Group::network_card`: it does.
+  bool gpu_direct = false;
 };
 
 /// Those that Ferry can use between nodes. Throws `SystemError` if libfabric is not installed.
@@ -69,7 +72,11 @@ struct GroupOptions {
   std::string provider = {};
   /// Default: FERRY_INTERFACE, or else the provider's nearest to the GPU.
   std::string interface = {};
-  /// False: fail where GPUs cannot reach each other's memory, rather than go through the host's.
+  /// Whether rows go between a card and the GPU's memory, where they can. Default: yes, unless
+  /// FERRY_GPU_DIRECT is 0.
+  std::optional<bool> gpu_direct = std::nullopt;
+  /// False: fail rather than go through the host's memory, where GPUs cannot reach each other's, or a card
+  /// that offers `gpu_direct` cannot reach this one's.
   bool allow_slower_link = true;
   /// Asks the driver which device holds each array, for about a microsecond a call. False: the caller
   /// vouches.
@@ -77,6 +84,7 @@ struct GroupOptions {
   bool force_host_windows = false;   ///< Takes the path of GPUs without peer access.
   bool force_vector_copies = false;  ///< Takes the path of GPUs without bulk copies.
   bool force_reordering = false;     ///< Delays each write to another node by a random time.
+  bool force_gpu_direct = false;  ///< Takes that path with any card, and host memory in place of the GPU's.
   /// Where a timeout leaves a dump of the flight recorder. Default: nowhere.
   std::filesystem::path dump_directory = {};
   /// Takes each line of the log. Default: standard error.

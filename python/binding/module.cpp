@@ -239,7 +239,7 @@ NB_MODULE(_core, m) {
   m.def("network_cards", [] {
     nanobind::list cards;
     for (const ferry::NetworkCard& card : ferry::network_cards())
-      cards.append(nanobind::make_tuple(card.provider, card.interface, card.pci));
+      cards.append(nanobind::make_tuple(card.provider, card.interface, card.pci, card.gpu_direct));
     return cards;
   });
   m.def("cuda_devices", &ferry::cuda_devices);

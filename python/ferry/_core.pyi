@@ -13,7 +13,7 @@ VERSION: str
 SEGMENT_FUNCTIONS: tuple[int, int]
 
 def cuda_devices() -> int: ...
-def network_cards() -> list[tuple[str, str, str]]:
+def network_cards() -> list[tuple[str, str, str, bool]]:
     """The provider, interface and PCI address of each."""
 
 def set_log_pipe(descriptor: int, /) -> None: ...

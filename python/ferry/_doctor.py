@@ -80,7 +80,7 @@ def _network() -> Iterator[Finding]:
     if not cards:
         yield Finding("note", "libfabric has no provider that Ferry can use", "see `fi_info`, and unset FI_PROVIDER")
     for provider, some in itertools.groupby(cards, lambda card: card[0]):
-        names = ", ".join(f"{name} ({pci})" if pci else name for _, name, pci in some)
+        names = ", ".join(name + f" ({pci})" * bool(pci) + " with GPU Direct" * direct for _, name, pci, direct in some)
         yield Finding("ok", f"provider {provider}: {names}")
 
 

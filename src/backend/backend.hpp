@@ -73,6 +73,11 @@ class Backend {
                                                         std::span<const i32> ordinals) = 0;
   // Host memory that the device reaches at the same address.
   [[nodiscard]] virtual std::shared_ptr<Region> reserve_on_host(std::size_t bytes) = 0;
+  // Memory of the device that a network card may read and write while calls run. Throws `SystemError` with
+  // the reason if there is none.
+  [[nodiscard]] virtual std::shared_ptr<byte> allocate_for_card(std::size_t /*bytes*/) {
+    throw SystemError("it has no GPU");
+  }
 
   // These return when they are done, and wait for no kernel.
   virtual void copy(void* to, const void* from, std::size_t bytes) = 0;

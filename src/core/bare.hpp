@@ -10,7 +10,7 @@ template <class Crew>
 FERRY_HD void publish_refusal(Crew& crew, const BareCall& call, const Frame& frame) {
   const Lane& lane = call.lane;
   for (const i32 rank : by_rank(crew, lane)) {
-    if (!is_masked(lane, rank)) call.reason.copy_to(WindowLayout::notice(frame.peers[rank].out).reason);
+    if (!is_masked(lane, rank)) call.reason.copy_to(frame.notice_for(rank).reason);
   }
   if (call.steps.open) {
     publish(crew, frame, {.shape = {.operation = call.operation}, .status = Status::bad_argument}, {});
@@ -21,7 +21,7 @@ FERRY_HD void publish_refusal(Crew& crew, const BareCall& call, const Frame& fra
 
 template <class Crew>
 FERRY_HD void run(Crew& crew, const BareCall& call) {
-  const Frame frame = enter(crew, call.lane, {call.operation, Layout::compact, false}, 0);
+  const Frame frame = enter(crew, call.lane, {call.operation, Layout::compact}, 0);
   record_start(crew, frame);
   if (!await_previous_call(crew, frame)) return abandon(crew, frame);
   if (call.refused) {

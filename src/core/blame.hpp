@@ -136,7 +136,7 @@ FERRY_HD void abandon(Crew& crew, const Frame& frame) {
       lane.tell(rank, WindowLayout::milestone(box, Milestone::halted), verdict);
     }
     u64& abandoned = WindowLayout::milestone(frame.peers[rank].out, Milestone::abandoned);
-    frame.signal<typename Crew::Idler>(rank, abandoned, frame.sequence, nullptr, 0);
+    frame.signal<typename Crew::Idler>(rank, abandoned, frame.sequence);
   }
 }
 

@@ -16,6 +16,7 @@ struct LaneState {
   u64 sequence;    // of the last call that ended
   u64 called_off;  // the last call that was refused, in a group that masks
   u64 unread;      // the last call whose bytes a rank of another node may not have waited for
+  u64 light;       // the last call that was light, and went well
   u64 pleaded;     // the last call in which it has told the peers that it is stalled
   i32 era;         // names the group and its era, if it masks. Otherwise 0.
   // Each is back at zero when a launch ends.
@@ -80,9 +81,11 @@ struct Lane {
   // Null unless the group spans nodes.
   ParcelQueue* parcels = nullptr;
   Tickets* tickets = nullptr;
+  i64 ring_shift =
+      0;  // from their places in the boxes to the rings of other nodes' ranks, in the GPU's memory
   Map map;
 
-  [[nodiscard]] FERRY_HD bool masks() const { return !FERRY_IS_LEAN && standings != nullptr; }
+  [[nodiscard]] FERRY_HD bool masks() const { return !FERRY_IS_UNMASKED && standings != nullptr; }
   [[nodiscard]] FERRY_HD bool spans_nodes() const { return !FERRY_IS_LEAN && parcels != nullptr; }
   [[nodiscard]] FERRY_HD bool sums_by_node() const { return !FERRY_IS_LEAN && map.ranks != nullptr; }
   [[nodiscard]] FERRY_HD bool relays() const { return !FERRY_IS_LEAN && map.name != 0; }
@@ -96,7 +99,7 @@ struct Lane {
   // Sets a flag of an outbox, behind all that was written there. It wakes no one.
   FERRY_HD void tell(i32 peer, u64& flag, u64 value) const {
     Release release{&flag, value};
-    if (is_remote(peer)) release = wrap(*parcels, *tickets, release, nullptr, 0, Order::strict);
+    if (is_remote(peer)) release = wrap(*parcels, *tickets, release, {});
     store_release(*release.word, release.value);
     if (is_remote(peer)) nudge(*parcels);
   }

@@ -16,11 +16,12 @@ FERRY_HD Duty closing_duty(const CombineCall& call, bool relayed) {
 
 // A rank reads its own rows in place, unless it must sum them first or receives in a later launch. Notes that
 // go ahead need the whole ring.
-FERRY_HD Way own_way(const CombineCall& call) {
-  const bool at_once =
-      call.steps.open && call.steps.exchange && !(call.header.ahead && call.header.shape.weights);
-  if (at_once && (call.pullable || call.header.shape.each_row)) return Way::direct;
-  return call.header.ahead ? Way::ahead : Way::streamed;
+FERRY_HD Way way_to(const CombineCall& call, i32 rank) {
+  const Header& header = call.header;
+  const bool own = rank == call.lane.rank;
+  const bool at_once = call.steps.open && call.steps.exchange && !(header.ahead && header.shape.weights);
+  if (own && at_once && (call.pullable || header.shape.each_row)) return Way::direct;
+  return header.ahead ? way_ahead(header) : way_with(call.lane.is_remote(rank), !own && call.offer.in_pool());
 }
 
 // Sets up this rank's side of each ring from the route alone.
@@ -33,9 +34,7 @@ FERRY_HD void read_ledger(Crew& crew, const CombineCall& call, const Frame& fram
     peer.ledger = call.ledger.peer(rank);
     peer.messages_out = shape.each_row ? peer.ledger.picks_from : peer.ledger.tokens_from;
     peer.messages_in = shape.each_row ? sent.picks_to(rank) : sent.tokens_to(rank);
-    peer.way_out = rank == frame.lane.rank
-                       ? own_way(call)
-                       : way_with(frame.lane.is_remote(rank), call.header.ahead, call.offer.in_pool());
+    peer.way_out = way_to(call, rank);
     peer.queue.tokens = peer.way_out == Way::direct && !shape.weights ? 0 : peer.ledger.tokens_from;
   }
 }
@@ -104,7 +103,8 @@ FERRY_HD void spoil(Crew& crew, const CombineCall& call) {
 
 template <class Crew>
 FERRY_HD void run(Crew& crew, const CombineCall& call) {
-  const Frame frame = enter(crew, call.lane, {Operation::combine, call.header.shape.layout, false}, 0);
+  const Frame frame = enter(crew, call.lane,
+                            {Operation::combine, call.header.shape.layout, false, call.header.is_light()}, 0);
   const Outcome own = run_steps(crew, call, frame);
   if (!leave(crew, frame, call.offer.in_pool()) || !call.steps.exchange) return;
   const Outcome outcome = conclude(crew, frame, own);

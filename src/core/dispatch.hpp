@@ -18,14 +18,14 @@ FERRY_HD void publish_counts(Crew& crew, const DispatchCall& call, const Frame& 
   for (const i32 i : by_thread(crew, words)) {
     const i32 count = call.ledger.sent().words[i];
     for (const i32 rank : below(lane.ranks)) {
-      if (!is_masked(lane, rank)) lane.layout.counts(frame.peers[rank].out).words[i] = count;
+      if (!is_masked(lane, rank)) frame.notice_for(rank).letter.counts(lane.ranks).words[i] = count;
     }
   }
   publish(crew, frame, header, call.offer, call.ledger, words);
 }
 
-// Numbers this rank's picks. Crew 0 then sees the counts, and after its next barrier the whole plan, for which
-// its header vouches.
+// Numbers this rank's picks. Crew 0 then sees the counts, and after its next barrier the whole plan, for
+// which its header vouches.
 template <class Crew>
 FERRY_HD bool plan(Crew& crew, const DispatchCall& call, const Frame& frame, Header& header) {
   // The memory may hold an older route's stamp, and this route is none until its call has ended.
@@ -44,9 +44,10 @@ FERRY_HD bool plan(Crew& crew, const DispatchCall& call, const Frame& frame, Hea
 template <class Crew>
 FERRY_HD void aim_ahead(Crew& crew, const DispatchCall& call, const Frame& frame) {
   for (const i32 rank : by_rank(crew, frame.lane)) {
-    frame.peers[rank].way_out = Way::ahead;
-    // Only later passes need it, and it takes a load.
-    frame.peers[rank].messages_out = call.format.pieces() > 1 ? call.ledger.sent().tokens_to(rank) : 0;
+    frame.peers[rank].way_out = way_ahead(call.header);
+    // It takes a load, and only later passes and the header of a light call need it.
+    const bool needed = call.format.pieces() > 1 || call.header.is_light();
+    frame.peers[rank].messages_out = needed ? call.ledger.sent().tokens_to(rank) : 0;
   }
 }
 
@@ -90,7 +91,7 @@ FERRY_HD void take_offer(const DispatchCall& call, const Frame& frame, i32 rank)
   peer.slab_rows = offer.slab_rows;
   if (call.header.ahead) return;
   // A rank can always write its own output in place.
-  peer.way_out = way_with(frame.is_remote(rank), false, own || offer.in_pool());
+  peer.way_out = way_with(frame.is_remote(rank), own || offer.in_pool());
   if (peer.way_out == Way::direct) peer.rows = own ? call.out_rows.data : peer.pool + offer.pool_offset;
 }
 
@@ -171,7 +172,8 @@ template <class Crew>
 FERRY_HD void run(Crew& crew, const DispatchCall& call) {
   const Shape& shape = call.header.shape;
   const Frame frame =
-      enter(crew, call.lane, {shape.operation, shape.layout, call.steps.tally}, shape.experts);
+      enter(crew, call.lane, {shape.operation, shape.layout, call.steps.tally, call.header.is_light()},
+            shape.experts);
   const Outcome own = run_steps(crew, call, frame);
   if (!leave(crew, frame, false)) return;
   const Outcome outcome = conclude(crew, frame, own);

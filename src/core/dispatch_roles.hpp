@@ -174,15 +174,16 @@ class Unpack {
 
   [[nodiscard]] FERRY_HD bool done() const { return walk_.done(); }
   [[nodiscard]] FERRY_HD Stall stall() const {
-    return Message::stall(FERRY_WAIT_FOR(rows), frame_, next_message());
+    return Message::stall(FERRY_WAIT_FOR(rows), frame_, message_at(walk_.position()));
   }
 
   FERRY_HD bool step() {
     return walk_.step([&] {
       if (frame_.lane.masks() && agent_.vote(is_masked(frame_.lane, walk_.rank())) != 0) return true;
-      const Leg message = next_message();
-      if (!Message::is_open(agent_, frame_, message)) return false;
+      const Leg message = message_at(walk_.position());
+      if (landed_ == 0 && !Message::is_open(agent_, frame_, message)) return false;
       unpack(message, walk_.item());
+      landed_ = landed_ > 1 ? landed_ - 1 : count_landed();
       return true;
     });
   }
@@ -190,9 +191,20 @@ class Unpack {
  private:
   using Message = Legs<Agent, Awaited::rows>;
 
-  [[nodiscard]] FERRY_HD Leg next_message() const {
+  [[nodiscard]] FERRY_HD Leg message_at(u32 position) const {
     const Track track = track_of_source(frame_, walk_.rank(), frame_.peers[walk_.rank()].way_in);
-    return incoming(frame_, call_.format, track, walk_.position(), walk_.end());
+    return incoming(frame_, call_.format, track, position, walk_.end());
+  }
+
+  // Of the stream's later messages. A lane acquires a flag each, so that a backlog takes one trip.
+  FERRY_HD i32 count_landed() {
+    constexpr i32 kMost = 8;
+    if (!walk_.alone() || walk_.position(1) >= walk_.end()) return 0;
+    const u32 position = walk_.position(1 + agent_.lane());
+    const u32 open = agent_.vote(agent_.lane() < kMost && position < walk_.end() &&
+                                 Message::is_open(frame_, message_at(position)));
+    agent_.sync();
+    return lowest_one(~open);
   }
 
   FERRY_HD void unpack(const Leg& message, Item item) {
@@ -258,7 +270,7 @@ class Unpack {
     if (checks && (expert < 0 || expert >= call_.local_experts)) return -1;
     if (call_.header.shape.layout == Layout::compact) return token;
     if (checks && (pick.in_expert < 0 || pick.in_expert >= frame_.totals[expert])) return -1;
-    const bool adds = receiver_counts(frame_, frame_.peers[source].way_in == Way::ahead);
+    const bool adds = receiver_counts(frame_, is_ahead(frame_.peers[source].way_in));
     const i32 row = row_of(call_, frame_, pick) + (adds ? picks_below(frame_, pick.seat, source) : 0);
     return checks && static_cast<u32>(row) >= static_cast<u32>(call_.out_row_count) ? -1 : row;
   }
@@ -285,6 +297,7 @@ class Unpack {
   const DispatchCall& call_;
   const Frame& frame_;
   QueueWalk<Agent> walk_;
+  i32 landed_ = 0;  // the stream's next messages whose flags it has acquired
 };
 
 }  // namespace ferry::core

@@ -84,9 +84,9 @@ struct Tables {
   Peer* peers;
   byte* letters;     // copies, which save a trip to the inbox for each thing that is looked up
   i32 letter_bytes;  // 0: there is no room for them
-  i32* starts;  // dispatch: an exclusive sum over the rows of all experts, with the total at the end
-  i32* lower;   // dispatch: the picks of each expert by the ranks below this one
-  i32* totals;  // dispatch: the picks of each local expert
+  i32* starts;       // dispatch: an exclusive sum over the rows of all experts, with the total at the end
+  i32* lower;        // dispatch: the picks of each expert by the ranks below this one
+  i32* totals;       // dispatch: the picks of each local expert
 
   FERRY_HD Tables(byte* memory, i32 ranks, i32 experts)
       : peers(reinterpret_cast<Peer*>(memory)),
@@ -132,6 +132,10 @@ struct Site {
 };
 
 struct Frame : Tables, Site {
+  // And is light itself. Every rank has published a header in that call, and so was done with the one before
+  // it, whose places this call takes.
+  bool follows_light_call;
+
   [[nodiscard]] FERRY_HD bool present(i32 rank) const { return !lane.masks() || !peers[rank].absent; }
   [[nodiscard]] FERRY_HD bool is_remote(i32 rank) const { return lane.spans_nodes() && peers[rank].remote; }
 
@@ -140,7 +144,10 @@ struct Frame : Tables, Site {
     return WindowLayout::milestone(peers[rank].in, which);
   }
   [[nodiscard]] FERRY_HD WindowLayout::Notice& notice(i32 rank) const {
-    return WindowLayout::notice(peers[rank].in);
+    return lane.layout.notice(peers[rank].in, sequence);
+  }
+  [[nodiscard]] FERRY_HD WindowLayout::Notice& notice_for(i32 rank) const {
+    return lane.layout.notice(peers[rank].out, sequence);
   }
   [[nodiscard]] FERRY_HD const Header& header(i32 rank) const { return peers[rank].letter->header; }
   [[nodiscard]] FERRY_HD Counts counts(i32 rank) const { return peers[rank].letter->counts(lane.ranks); }
@@ -153,14 +160,13 @@ struct Frame : Tables, Site {
     return {peers[rank].in, peers[rank].out, rank, way};
   }
 
-  // Hands `bytes` of an outbox at `data` to their reader, by a flag that follows them.
+  // Hands the `cargo` to its reader, by a flag that follows it.
   template <class Idler>
-  FERRY_HD void signal(i32 rank, u64& flag, u64 value, const void* data, i32 bytes,
-                       Order order = Order::strict) const {
+  FERRY_HD void signal(i32 rank, u64& flag, u64 value, const Cargo& cargo = {}) const {
     // One store for both kinds of peer, so that the lanes of a warp share its fence.
     const bool remote = is_remote(rank);
     Release release{&flag, value};
-    if (remote) release = wrap(*lane.parcels, *lane.tickets, release, data, bytes, order);
+    if (remote) release = wrap(*lane.parcels, *lane.tickets, release, cargo);
     store_release(*release.word, release.value);
     if (!remote) return Idler::wake(lane.peers[rank].window);
     add_relaxed(lane.traffic[rank].messages, u64{1});

@@ -11,7 +11,10 @@ enum class Outcome : u8 { ok, refused, halted };
 template <class Crew>
 FERRY_HD Frame enter(Crew& crew, const Lane& lane, Errand errand, i32 experts) {
   crew.await_launch_before();
-  const Frame frame{Tables(crew.tables(), lane.ranks, experts), {lane, errand, lane.state->sequence + 1}};
+  const u64 last = lane.state->sequence;
+  const Frame frame{Tables(crew.tables(), lane.ranks, experts),
+                    {lane, errand, last + 1},
+                    errand.light && lane.state->light == last};
   for (const i32 rank : by_rank(crew, lane)) {
     const bool halted = is_halted(lane);
     frame.peers[rank].in = lane.inbox(rank);
@@ -24,7 +27,8 @@ FERRY_HD Frame enter(Crew& crew, const Lane& lane, Errand errand, i32 experts) {
     frame.peers[rank].pool = lane.peers[rank].pool;
     // This overlaps with the plan, and mostly leaves `await_previous_call` nothing to load.
     frame.peers[rank].ready =
-        !halted && load_acquire(frame.reached(Milestone::finished, rank)) >= frame.sequence - 1;
+        !halted && (frame.follows_light_call ||
+                    load_acquire(frame.reached(Milestone::finished, rank)) >= frame.sequence - 1);
   }
   return frame;
 }
@@ -61,7 +65,7 @@ FERRY_HD bool await_previous_call(Crew& crew, const Frame& frame) {
            });
   }
   if (crew.any(!ok)) return false;
-  if (!frame.lane.spans_nodes()) return true;
+  if (!frame.lane.spans_nodes() || frame.follows_light_call) return true;
   // A rank finishes a call that is refused without waiting for its bytes, which could then land on this
   // call's.
   const auto may_be_in_flight = [&](i32 rank) {
@@ -74,32 +78,27 @@ FERRY_HD bool await_previous_call(Crew& crew, const Frame& frame) {
 }
 
 // The bytes from `first` up to `end`.
-struct Run {
-  const void* first = nullptr;
-  const void* end = nullptr;
-};
+FERRY_HD Cargo cargo_of(const void* first, const void* end, Order order = Order::strict) {
+  return {first, static_cast<i32>(static_cast<const byte*>(end) - static_cast<const byte*>(first)), order};
+}
 
-// `write(notice, rank)` leaves something in every outbox and says where; then the flag follows. The barrier
-// puts whatever else the crew wrote under the same release.
+// `write(notice, rank)` leaves a cargo in every outbox; then the flag follows. The barrier puts whatever else
+// the crew wrote under the same release.
 template <class Crew, class Write>
 FERRY_HD void announce(Crew& crew, const Frame& frame, Milestone milestone, Write write) {
-  const Lane& lane = frame.lane;
   const u64 value = milestone == Milestone::headed ? Heading::of(frame.sequence, frame.errand.operation).word
                                                    : frame.sequence;
   crew.sync();
-  for (const i32 rank : by_rank(crew, lane)) {
-    if (is_masked(lane, rank)) continue;
-    byte* const box = frame.peers[rank].out;
-    const Run run = write(WindowLayout::notice(box), rank);
-    frame.signal<typename Crew::Idler>(
-        rank, WindowLayout::milestone(box, milestone), value, run.first,
-        static_cast<i32>(static_cast<const byte*>(run.end) - static_cast<const byte*>(run.first)));
+  for (const i32 rank : by_rank(crew, frame.lane)) {
+    if (is_masked(frame.lane, rank)) continue;
+    frame.signal<typename Crew::Idler>(rank, WindowLayout::milestone(frame.peers[rank].out, milestone), value,
+                                       write(frame.notice_for(rank), rank));
   }
 }
 
 template <class Crew>
-FERRY_HD void announce(Crew& crew, const Frame& frame, Milestone milestone) {
-  announce(crew, frame, milestone, [](WindowLayout::Notice&, i32) { return Run{}; });
+FERRY_HD void announce(Crew& crew, const Frame& frame, Milestone milestone, Order order = Order::strict) {
+  announce(crew, frame, milestone, [=](WindowLayout::Notice&, i32) { return Cargo{.order = order}; });
 }
 
 // The crew has written `counts` words of counts, or the reason for a bad argument.
@@ -107,12 +106,15 @@ template <class Crew>
 FERRY_HD void publish(Crew& crew, const Frame& frame, const Header& header, const Offer& offer,
                       const Ledger& ledger = {}, i32 counts = 0) {
   announce(crew, frame, Milestone::headed, [&](WindowLayout::Notice& notice, i32 rank) {
+    const bool ok = header.status == Status::ok;
     Letter& letter = notice.letter;
     letter = {offer, header};
-    if (frame.lane.relays() && header.relays && header.status == Status::ok)
+    if (frame.lane.relays() && header.relays && ok)
       letter.header.crossings = ledger.sent().tokens_via(rank, header.shape.experts);
-    return Run{header.status == Status::bad_argument ? static_cast<void*>(&notice.reason) : &letter,
-               letter.counts(frame.lane.ranks).words + counts};
+    const bool rows_follow = header.is_light() && ok && frame.peers[rank].messages_out > 0;
+    return cargo_of(header.status == Status::bad_argument ? static_cast<void*>(&notice.reason) : &letter,
+                    letter.counts(frame.lane.ranks).words + counts,
+                    rows_follow ? Order::patient : Order::strict);
   });
 }
 
@@ -120,7 +122,8 @@ template <class Crew>
 FERRY_HD void publish_offer(Crew& crew, const Frame& frame, const Offer& offer) {
   announce(crew, frame, Milestone::offered, [&](WindowLayout::Notice& notice, i32) {
     notice.late_offer = offer;
-    return Run{offer.withdrawn ? static_cast<void*>(&notice.reason) : &notice.late_offer, &notice.letter};
+    return cargo_of(offer.withdrawn ? static_cast<void*>(&notice.reason) : &notice.late_offer,
+                    &notice.letter);
   });
 }
 
@@ -297,15 +300,15 @@ FERRY_HD Agreement ask_clerks(Crew& crew, const AnyCall& call, Agree agree) {
   return {Outcome::ok, call.lane.relays() && crew.any(found.relayed)};
 }
 
-// Rows that were not sent ahead go in place where that is on offer, inside a node.
-FERRY_HD Way way_with(bool remote, bool ahead, bool in_place) {
-  if (ahead) return Way::ahead;
+// For rows that are not sent ahead. They go in place where that is on offer, inside a node.
+FERRY_HD Way way_with(bool remote, bool in_place) {
   if (remote) return Way::networked;
   return in_place ? Way::direct : Way::streamed;
 }
 
 FERRY_HD Way way_from(const Frame& frame, i32 sender, bool in_place) {
-  return way_with(frame.is_remote(sender), frame.present(sender) && frame.header(sender).ahead, in_place);
+  const bool ahead = frame.present(sender) && frame.header(sender).ahead;
+  return ahead ? way_ahead(frame.header(sender)) : way_with(frame.is_remote(sender), in_place);
 }
 
 // True in the last crew to leave the launch, which then sees what all the others did.
@@ -352,7 +355,9 @@ template <class Crew>
 FERRY_HD void finish(Crew& crew, const Frame& frame, Outcome outcome) {
   if (frame.lane.masks() || frame.lane.spans_nodes()) {
     if (outcome != Outcome::ok && crew.thread() == 0) frame.lane.state->unread = frame.sequence;
-    announce(crew, frame, Milestone::finished);
+    const bool light = frame.errand.light && outcome == Outcome::ok;
+    if (light && crew.thread() == 0) frame.lane.state->light = frame.sequence;
+    announce(crew, frame, Milestone::finished, light ? Order::patient : Order::strict);
   } else {
     // All that this rank wrote has had a flag of its own, so this one is the credit for the whole box.
     crew.sync();

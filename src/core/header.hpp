@@ -62,13 +62,16 @@ struct alignas(16) Header {
   Status status = Status::ok;
   bool ahead = false;          // this rank has staged its whole batch, or is about to, without waiting
   bool offer_follows = false;  // the host has yet to size the output
-  bool relays = false;         // it goes once a node, if all the others do
+  bool relays : 1 = false;     // it goes once a node, if all the others do
+  bool light : 1 = false;      // it is ahead, in half of each ring: see `WindowLayout`
   i32 tokens = 0;
   i32 max_tokens = kUnbounded;
   i32 max_rows = kUnbounded;  // of the output, or of a slab
   i32 bad_pick = 0;
   i32 crossings = 0;  // the tokens for which the reader is this rank's gateway
   i64 bad_id = 0;
+
+  [[nodiscard]] FERRY_HD bool is_light() const { return !FERRY_IS_LEAN && light; }
 };
 
 // If the size of a row is a multiple of this, so is the address of every row on offer.

@@ -38,7 +38,8 @@ struct Report {
 struct Errand {
   Operation operation;
   Layout layout;
-  bool host_waits;
+  bool host_waits = false;
+  bool light = false;
 };
 
 // Whom a rank that has halted blames. 0: it has not halted.

@@ -12,11 +12,16 @@ namespace ferry::core {
 // How the rows of one rank reach another.
 enum class Way : u8 {
   ahead,      // through the whole ring, which they fit: the sender waits neither for headers nor for credits
+  light,      // the same, through the half of the ring that the call before has left alone
   streamed,   // through the start of the ring, again and again
   direct,     // in place, while only the notes cross the ring
   networked,  // to another node: through the whole ring, again and again
   relayed,    // through a chute: see relay.hpp
 };
+
+FERRY_HD bool is_ahead(Way way) { return way <= Way::light; }
+// For a rank whose header says `ahead`.
+FERRY_HD Way way_ahead(const Header& header) { return header.is_light() ? Way::light : Way::ahead; }
 
 // A dispatch's note is this, then a `Pick` for each of the token's picks, then the piece's share of the
 // scales. A combine's note is a float for each pick, if values travel back.
@@ -70,6 +75,9 @@ class Format {
                   static_cast<u32>(note_offset)};
     };
     rings_[static_cast<int>(Way::ahead)] = ring_of(window.ring_bytes(), slot, row_part);
+    rings_[static_cast<int>(Way::light)] = ring(Way::ahead);
+    rings_[static_cast<int>(Way::light)].slots =
+        static_cast<u32>(std::max<i64>(window.half_ring_bytes() / slot, 1));
     rings_[static_cast<int>(Way::networked)] = ring(Way::ahead);
     rings_[static_cast<int>(Way::streamed)] = ring_of(window.streaming_bytes(), slot, row_part);
     rings_[static_cast<int>(Way::relayed)] = ring_of(window.chute_ring_bytes(), slot, row_part);
@@ -104,7 +112,7 @@ class Format {
  private:
   i32 row_bytes_ = 0, source_bytes_ = 0, scales_ = 0;
   i32 pieces_ = 1, piece_bytes_ = 0, piece_source_bytes_ = 0, piece_scales_ = 0, note_bytes_ = 0;
-  Ring rings_[5];
+  Ring rings_[6];
 };
 
 // The parts of a dispatch's note.

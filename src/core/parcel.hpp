@@ -8,15 +8,27 @@
 
 namespace ferry::core {
 
-// A ring's messages and credits are `loose`. They may pass each other, and their sender will `nudge` before
-// it waits or ends.
-enum class Order : u16 { strict, loose };  // NOLINT(performance-enum-size): a label has no padding
+enum class Order : u8 {
+  strict,
+  loose,    // A ring's messages and credits may pass each other. Their sender will `nudge` before it waits or
+            // ends.
+  patient,  // Strict, but another is likely to follow at once, and they may as well cross together.
+};
+
+// What a flag vouches for, in an outbox.
+struct Cargo {
+  const void* data = nullptr;
+  i32 bytes = 0;
+  Order order = Order::strict;
+  bool in_ring = false;
+};
 
 // Bytes of an outbox that are ready, if any, and the flag to set behind them.
 struct alignas(32) Parcel {
   struct Label {
     u16 words;  // of 4 bytes. A slot, and the largest counts, have fewer than 2^16.
     Order order;
+    bool in_ring = false;
     u32 ticket = 0;  // its place in the queue, plus 1
   };
 
@@ -70,25 +82,25 @@ struct Release {
 
 // Fills the queue's next entry, but for its label. The proxy takes parcels in the order of their tickets,
 // whatever the network does. So this waits for no peer.
-FERRY_HD Release wrap(ParcelQueue& queue, Tickets& tickets, Release flag, const void* data, i32 bytes,
-                      Order order) {
+FERRY_HD Release wrap(ParcelQueue& queue, Tickets& tickets, Release flag, const Cargo& cargo) {
   const u64 place = add_relaxed(tickets.issued, u64{1});
   while (place >= load_acquire<Scope::rank>(tickets.taken) + ParcelQueue::kParcels) {
     nudge(queue);
     store_release(tickets.taken, load_acquire(queue.taken));
   }
   Parcel& entry = queue.parcels[place % ParcelQueue::kParcels];
-  entry.data = static_cast<const byte*>(data);
+  entry.data = static_cast<const byte*>(cargo.data);
   entry.flag = flag.word;
   entry.value = flag.value;
-  return {&entry.label, Parcel::word_of({static_cast<u16>(bytes / 4), order, static_cast<u32>(place + 1)})};
+  return {&entry.label, Parcel::word_of({static_cast<u16>(cargo.bytes / 4), cargo.order, cargo.in_ring,
+                                         static_cast<u32>(place + 1)})};
 }
 
 // Once a parcel's label has been released.
 FERRY_HD void nudge_if_due([[maybe_unused]] const ParcelQueue& queue, [[maybe_unused]] u64 word) {
 #ifndef __CUDA_ARCH__
   const Parcel::Label label = Parcel::label_of(word);
-  if (label.order == Order::strict || label.ticket % queue.batch == 0) nudge(queue);
+  if (label.order != Order::loose || label.ticket % queue.batch == 0) nudge(queue);
 #endif
 }
 

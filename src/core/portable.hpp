@@ -16,11 +16,17 @@
 #define FERRY_COLD [[gnu::cold]] inline
 #endif
 
-// True in the kernels of cuda/lean.cu. Device code is not linked across files, so they redefine nothing.
+// True in the kernels of cuda/lean.cu, and the second in those of cuda/unmasked.cu too. Device code is not
+// linked across files, so they redefine nothing.
 #if defined(FERRY_LEAN) && defined(__CUDA_ARCH__)
 #define FERRY_IS_LEAN true
 #else
 #define FERRY_IS_LEAN false
+#endif
+#if defined(FERRY_UNMASKED) && defined(__CUDA_ARCH__)
+#define FERRY_IS_UNMASKED true
+#else
+#define FERRY_IS_UNMASKED FERRY_IS_LEAN
 #endif
 
 // For a loop whose loads should be in flight together.

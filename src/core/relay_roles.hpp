@@ -78,7 +78,7 @@ class Guide {
       reinterpret_cast<Stop*>(leg.note)[k] = stop;
     }
     frame_.signal<typename Agent::Idler>(leg.rank, *leg.signal, flag_value(frame_.sequence, leg.lap),
-                                         leg.note, itinerary_bytes(call_), Order::loose);
+                                         {leg.note, itinerary_bytes(call_), Order::loose});
     add_relaxed<u64>(frame_.lane.traffic[leg.rank].metadata, itinerary_bytes(call_));
     return true;
   }

@@ -68,13 +68,19 @@ FERRY_HD u64 flag_value(u64 sequence, u32 lap) { return sequence << 24U | (lap &
 struct Slot {
   FERRY_HD Slot(const Frame& frame, const Ring& ring, const Track& track, byte* box, u32 message)
       : leg{.lap = message / ring.slots, .rank = track.rank}, number(message - leg.lap * ring.slots) {
-    byte* const place = frame.lane.layout.ring(box) + i64{number} * ring.slot_bytes;
+    const WindowLayout& layout = frame.lane.layout;
+    byte* place = layout.ring(box) + i64{number} * ring.slot_bytes;
+    if (frame.is_remote(track.rank)) place += frame.lane.ring_shift;
+    if (!FERRY_IS_LEAN && track.way == Way::light && frame.sequence % 2 != 0) {
+      place += layout.half_ring_bytes();
+      number += static_cast<u32>(layout.max_slots() / 2);
+    }
     leg.row = track.way == Way::direct ? nullptr : place;
     leg.note = place + ring.note_offset;
   }
 
   Leg leg;
-  u32 number;
+  u32 number;  // of its flags
 };
 
 FERRY_HD Leg outgoing(const Frame& frame, const Format& format, const Track& track, u32 message) {
@@ -167,7 +173,7 @@ class Legs {
     if (leg.signal == nullptr) return;
     const u64 value = flag_value(frame.sequence, leg.lap);
     if (frame.is_remote(leg.rank))
-      return frame.signal<typename Agent::Idler>(leg.rank, *leg.signal, value, nullptr, 0, Order::loose);
+      return frame.signal<typename Agent::Idler>(leg.rank, *leg.signal, value, {.order = Order::loose});
     agent.credit(*leg.signal, value);
     Agent::Idler::wake(frame.lane.peers[leg.rank].window);
   }
@@ -189,9 +195,9 @@ class Legs {
       const Leg& leg = legs[i];
       if (leg.signal == nullptr) continue;
       // Whole slots go to another node, so that neighbors make one write.
-      frame_.signal<typename Agent::Idler>(leg.rank, *leg.signal, flag_value(frame_.sequence, leg.lap),
-                                           leg.row, static_cast<i32>(format.ring(Way::networked).slot_bytes),
-                                           Order::loose);
+      frame_.signal<typename Agent::Idler>(
+          leg.rank, *leg.signal, flag_value(frame_.sequence, leg.lap),
+          {leg.row, static_cast<i32>(format.ring(Way::networked).slot_bytes), Order::loose, true});
     }
     agent_.sync();
   }

@@ -83,12 +83,15 @@ class WindowLayout {
 
   // A lane's rings and their flags take `staging` bytes, or what the smallest rings need. A call that streams
   // inside a node uses only the first `streaming` bytes of each ring, so that its rows stay in cache.
-  WindowLayout(i32 ranks, i64 staging, i64 streaming, Extra extra = Extra::none) : ranks_(ranks) {
+  WindowLayout(i32 ranks, i64 staging, i64 streaming, Extra extra = Extra::none, bool for_light_calls = false)
+      : ranks_(ranks) {
     const i64 slots = staging / ranks / (kMinSlotBytes + 2 * i64{sizeof(u64)});
     ring_bytes_ = slots * kMinSlotBytes < kMinRingBytes ? kMinRingBytes : slots * kMinSlotBytes;
     streaming_bytes_ = streaming < ring_bytes_ ? streaming : ring_bytes_;
     const auto section = [&](i64 size) { return std::exchange(bytes_, bytes_ + round_up(size, kLine)); };
-    section(i64{sizeof(Notice)} + Counts::size(ranks, kMaxExperts) * i64{sizeof(i32)});
+    const i64 notice_bytes = i64{sizeof(Notice)} + Counts::size(ranks, kMaxExperts) * i64{sizeof(i32)};
+    odd_notice_ = section(notice_bytes);
+    if (for_light_calls && 8 * notice_bytes <= ring_bytes_) odd_notice_ = section(notice_bytes);
     roll_ = section(extra == Extra::roll ? (ranks + static_cast<i64>(Word::count)) * i64{sizeof(u64)} : 0);
     max_itineraries_ = extra == Extra::itineraries ? std::max<i64>(ring_bytes_ / 2048, 64) : 0;
     itinerary_flags_ = section(2 * max_itineraries_ * i64{sizeof(u64)});
@@ -107,6 +110,12 @@ class WindowLayout {
   [[nodiscard]] FERRY_HD i64 ring_bytes() const { return ring_bytes_; }
   [[nodiscard]] FERRY_HD i64 streaming_bytes() const { return streaming_bytes_; }
   [[nodiscard]] FERRY_HD i64 max_slots() const { return ring_bytes_ / kMinSlotBytes; }
+
+  // A *light* call stages its whole batch in one half of each ring, and odd and even calls have a notice
+  // each. So one that follows another need not wait for the peers to finish that, which between nodes saves a
+  // trip.
+  [[nodiscard]] bool takes_light_calls() const { return odd_notice_ != kLine; }
+  [[nodiscard]] FERRY_HD i64 half_ring_bytes() const { return max_slots() / 2 * kMinSlotBytes; }
 
   // A word on which the window's owner sleeps, if it is a CPU. It has the first line to itself.
   [[nodiscard]] FERRY_HD static u32& bell(byte* window) { return *at<u32>(window, 0); }
@@ -138,8 +147,9 @@ class WindowLayout {
   [[nodiscard]] FERRY_HD static u64& milestone(byte* box, Milestone which) {
     return at<u64>(box, 0)[static_cast<i32>(which)];
   }
-  [[nodiscard]] FERRY_HD static Notice& notice(byte* box) { return *at<Notice>(box, kLine); }
-  [[nodiscard]] FERRY_HD Counts counts(byte* box) const { return notice(box).letter.counts(ranks_); }
+  [[nodiscard]] FERRY_HD Notice& notice(byte* box, u64 sequence) const {
+    return *at<Notice>(box, FERRY_IS_LEAN || sequence % 2 == 0 ? kLine : odd_notice_);
+  }
   // These two serve all lanes, and are used in the first lane's box.
   [[nodiscard]] FERRY_HD u64& word(byte* box, Word which) const {
     return at<u64>(box, roll_)[static_cast<i32>(which)];
@@ -174,6 +184,7 @@ class WindowLayout {
   i32 ranks_ = 0;
   i64 ring_bytes_ = 0, streaming_bytes_ = 0;
   i64 max_itineraries_ = 0;
+  i64 odd_notice_ = kLine;
   i64 roll_ = 0, itinerary_flags_ = 0, itineraries_ = 0, filled_ = 0, freed_ = 0, ring_ = 0;
   i64 bytes_ = kLine;  // the milestones have the first line
 };

@@ -83,6 +83,22 @@ class CudaBackend final : public backend::Backend {
     return std::make_shared<PinnedRegion>(bytes, ordinal_);
   }
 
+  // A card's writes go to the GPU, and their flags to the host. Older GPUs may see the flags first, and so
+  // may one that reaches the host by another link than the card.
+  std::shared_ptr<byte> allocate_for_card(std::size_t bytes) override {
+    const bool in_order = properties_.major >= 9 && properties_.hostNativeAtomicSupported == 0 &&
+                          properties_.gpuDirectRDMAWritesOrdering >= cudaGPUDirectRDMAWritesOrderingOwner;
+    if (properties_.gpuDirectRDMASupported == 0 || !in_order)
+      throw SystemError(fmt::format("{} does not take a card's writes in order", properties_.name));
+    const OnDevice guard(ordinal_);
+    void* memory = nullptr;  // Providers do not all take what the virtual-memory functions make.
+    check(cudaMalloc(&memory, bytes), fmt::format("take {} MiB of GPU memory", bytes >> 20U));
+    return {static_cast<byte*>(memory), [ordinal = ordinal_](byte* data) {
+              const OnDevice owner(ordinal);
+              cudaFree(data);
+            }};
+  }
+
   void copy(void* to, const void* from, std::size_t bytes) override {
     const OnDevice guard(ordinal_);
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, own_stream_.get()), "copy memory");

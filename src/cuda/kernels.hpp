@@ -12,10 +12,16 @@ struct Kernel {
 
 Kernel dispatch_kernel(bool bulk);
 Kernel combine_kernel(bool bulk);
-// With bulk copies, and without masking or the network. Code that a small call jumps over still costs it
-// time: masking alone adds a seventh to a decode dispatch.
-Kernel lean_dispatch_kernel();
-Kernel lean_combine_kernel();
+
+// With bulk copies, and without masking. The lean ones lack the network too. Code that a small call jumps
+// over still costs it time: masking alone adds a seventh to a decode dispatch.
+struct Kernels {
+  Kernel dispatch;
+  Kernel combine;
+};
+Kernels unmasked_kernels();
+Kernels lean_kernels();
+
 Kernel bare_kernel();
 Kernel count_kernel();
 Kernel roll_kernel();

@@ -17,17 +17,20 @@ bool aligned(i64 bytes, const Arrays&... arrays) {
          0;
 }
 
-bool is_plain(const core::Lane& lane) { return !lane.masks() && !lane.spans_nodes(); }
+Kernels kernels_for(const core::Lane& lane, bool bulk) {
+  if (!bulk || lane.masks()) return {dispatch_kernel(bulk), combine_kernel(bulk)};
+  return lane.spans_nodes() ? unmasked_kernels() : lean_kernels();
+}
 
 // Rings, outputs and rows on offer are aligned if the size of a row is.
 Kernel kernel_for(const core::DispatchCall& call, bool bulk) {
   const core::Shape& shape = call.header.shape;
   bulk = bulk && aligned(shape.row_bytes | shape.source_bytes(), call.rows);
-  return bulk && is_plain(call.lane) ? lean_dispatch_kernel() : dispatch_kernel(bulk);
+  return kernels_for(call.lane, bulk).dispatch;
 }
 Kernel kernel_for(const core::CombineCall& call, bool bulk) {
   bulk = bulk && aligned(call.header.shape.row_bytes, call.rows, call.out, call.biases[0], call.biases[1]);
-  return bulk && is_plain(call.lane) ? lean_combine_kernel() : combine_kernel(bulk);
+  return kernels_for(call.lane, bulk).combine;
 }
 Kernel kernel_for(const core::BareCall& /*call*/, bool /*bulk*/) { return bare_kernel(); }
 Kernel kernel_for(const core::ScatterCall& call) {
@@ -115,10 +118,11 @@ Launcher::Launcher(const cudaDeviceProp& properties, bool force_vector_copies)
   constexpr i32 kStaticSharedBytes = 1024;  // room for the scan's
   shared_bytes_ = static_cast<i32>(properties.sharedMemPerBlockOptin) - kStaticSharedBytes;
   for (const bool fast : {true, false}) {
+    const Kernels special = fast ? lean_kernels() : unmasked_kernels();
     for (const Kernel kernel :
-         {dispatch_kernel(fast), combine_kernel(fast), lean_dispatch_kernel(), lean_combine_kernel(),
-          bare_kernel(), count_kernel(), roll_kernel(), tally_kernel(), place_kernel(),
-          scatter_at_once_kernel(), scatter_kernel(fast), slab_kernel(fast), gather_kernel(fast)}) {
+         {dispatch_kernel(fast), combine_kernel(fast), special.dispatch, special.combine, bare_kernel(),
+          count_kernel(), roll_kernel(), tally_kernel(), place_kernel(), scatter_at_once_kernel(),
+          scatter_kernel(fast), slab_kernel(fast), gather_kernel(fast)}) {
       check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes_),
             "load Ferry's kernels");
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 
 #include "core/portable.hpp"
 
@@ -21,8 +22,9 @@ struct Address {
 // It opens a channel, at set-up and when a replacement has come.
 struct Greeting {
   Address from;
-  Entrance berth;   // for the reader alone
-  u32 tenancy = 0;  // for the reader's immediates
+  Entrance berth;                                // for the reader alone
+  u32 tenancy = 0;                               // for the reader's immediates
+  std::optional<Entrance> rings = std::nullopt;  // if they lie apart from the berth
 };
 
 }  // namespace ferry::net

@@ -60,6 +60,7 @@ class Sheet {
 }  // namespace
 
 void Channel::add(const Item& item) {
+  due_ = items_.empty() ? item.due : std::min(due_, item.due);
   if (item.order == core::Order::loose) {
     // A GPU's warps fill a ring out of order. Credits go first, and then the slots by lap and place.
     const auto turn = [](const Item& of) { return std::tuple(of.bytes != 0, of.value, of.flag); };
@@ -77,12 +78,12 @@ bool Channel::send(Wire& wire) {
   bool posted = false;
   if (!is_open()) return posted;
   for (;; posted = true) {
-    if (writes_.empty() && !items_.empty() && has_room()) pack(wire.max_write_bytes());
+    if (writes_.empty() && has_room() && is_due()) pack(wire.max_write_bytes());
     if (writes_.empty() || !wire.write(writes_.front())) break;
     writes_.pop_front();
   }
   if (!word_due_) return posted;
-  if (!wire.write(write_of({berth_.spare_word(), sizeof(u64)}, *word_due_, applied_))) return posted;
+  if (!wire.write(write_of({{berth_.spare_word(), sizeof(u64)}}, *word_due_, applied_))) return posted;
   word_due_.reset();
   reported_ = applied_;
   return true;
@@ -93,48 +94,51 @@ void Channel::pack(u64 max_write_bytes) {
   Sheet sheet(start);
   Manifest manifest{0, 0, 0, reported_ = applied_};
   sheet.write(manifest);
-  ranges_.clear();
+  runs_.clear();
+  const bool rings_apart = berth_.ring_shift != 0 || rings_there_;
   for (u64 bytes = 0; !items_.empty() && bytes < kBatchBytes && manifest.flags < kBatchFlags;
        items_.pop_front()) {
     const Item& item = items_.front();
     bytes += item.bytes;
     settled_ -= settled_ > 0 ? 1 : 0;
-    if (item.order == core::Order::strict) unconfirmed_.at(sent_ % Berth::kBatches).push_back(item);
-    if (item.bytes > 0) ranges_.push_back({item.offset, item.bytes});
+    if (item.order != core::Order::loose) unconfirmed_.at(sent_ % Berth::kBatches).push_back(item);
+    if (item.bytes > 0) runs_.push_back({{item.offset, item.bytes}, item.in_ring && rings_apart});
     sheet.write(Flag{item.flag, item.value});
     ++manifest.flags;
   }
 
   // Neighboring slots of a ring become one write.
-  std::ranges::sort(ranges_, {}, &Range::offset);
-  for (auto next = ranges_.begin(); next != ranges_.end();) {
-    Range run = *next++;
-    for (; next != ranges_.end() && next->offset == run.offset + run.bytes; ++next) run.bytes += next->bytes;
-    if (sheet.fits(sizeof run + run.bytes)) {
-      sheet.write(run);
+  std::ranges::sort(runs_, {}, &Run::offset);
+  for (auto next = runs_.begin(); next != runs_.end();) {
+    Run run = *next++;
+    for (; next != runs_.end() && next->offset == run.offset + run.bytes && next->apart == run.apart; ++next)
+      run.bytes += next->bytes;
+    if (!run.apart && sheet.fits(sizeof(Range) + run.bytes)) {
+      sheet.write<Range>(run);
       std::memcpy(sheet.next(run.bytes), berth_.out + run.offset, run.bytes);
       ++manifest.pieces;
       continue;
     }
     for (u64 done = 0; done < run.bytes; done += max_write_bytes, ++manifest.writes)
-      queue({run.offset + done, std::min(max_write_bytes, run.bytes - done)}, Immediate::data);
+      queue({{run.offset + done, std::min(max_write_bytes, run.bytes - done)}, run.apart}, Immediate::data);
   }
   Sheet(start).write(manifest);
-  queue({berth_.manifest(sent_), sheet.used()}, Immediate::manifest);
+  queue({{berth_.manifest(sent_), sheet.used()}}, Immediate::manifest);
   ++sent_;
 }
 
-Write Channel::write_of(Range range, Immediate::Kind kind, u32 number) const {
+Write Channel::write_of(Run run, Immediate::Kind kind, u32 number) const {
+  const Entrance berth = there_.value_or(Entrance{});
   return {.rank = peer_,
-          .from = berth_.out + range.offset,
-          .to = there_.value_or(Entrance{}),
-          .offset = range.offset,
-          .bytes = static_cast<u32>(range.bytes),
+          .from = berth_.out + run.offset + (run.apart ? berth_.ring_shift : 0),
+          .to = run.apart ? rings_there_.value_or(berth) : berth,
+          .offset = run.offset,
+          .bytes = static_cast<u32>(run.bytes),
           .immediate = Immediate{me_, kind, number, tenancy_}.word(),
           .vital = kind < Immediate::receipt};
 }
 
-void Channel::queue(Range range, Immediate::Kind kind) { writes_.push_back(write_of(range, kind, sent_)); }
+void Channel::queue(Run run, Immediate::Kind kind) { writes_.push_back(write_of(run, kind, sent_)); }
 
 // Receipts overtake each other too.
 void Channel::confirm(u32 applied) {

@@ -45,6 +45,8 @@ struct Berth {
   byte* in;
   byte* out;
   u64 box_bytes;
+  // If not 0, the rings lie this far from their places, in the GPU's memory. Only the card touches them.
+  i64 ring_shift = 0;
 
   static constexpr u64 bytes(u64 box_bytes) { return box_bytes + kBatches * kManifestBytes + 4096; }
   [[nodiscard]] u64 manifest(u32 batch) const { return box_bytes + batch % kBatches * kManifestBytes; }
@@ -62,13 +64,15 @@ class Channel {
     u64 flag;
     u64 value;
     core::Order order = core::Order::strict;
+    bool in_ring = false;
+    Clock::time_point due = {};  // It leaves by then, or with an item that is due sooner.
   };
 
   // Both get the inbox, and the offset and value of a flag.
   struct Hooks {
     // Before it is set here. It throws `SystemError` if the reader must not see it.
     std::function<void(byte*, u64, u64)> inspect;
-    // Once a strict one has been set there.
+    // Once one that is not loose has been set there.
     std::function<void(byte*, u64, u64)> confirmed;
   };
 
@@ -76,9 +80,10 @@ class Channel {
       : me_(me), peer_(peer), berth_(berth), hooks_(std::move(hooks)) {}
 
   // Nothing is sent before this.
-  void open(Entrance there, u32 tenancy) {
-    there_ = there;
-    tenancy_ = tenancy;
+  void open(const Greeting& greeting) {
+    there_ = greeting.berth;
+    rings_there_ = greeting.rings;
+    tenancy_ = greeting.tenancy;
   }
   [[nodiscard]] bool is_open() const { return there_.has_value(); }
 
@@ -104,15 +109,19 @@ class Channel {
     u64 offset;
     u64 bytes;
   };
+  struct Run : Range {
+    bool apart = false;  // in a ring that lies apart, here or there
+  };
   struct Arrival {
     u32 writes = 0;
     bool manifest = false;
   };
 
   [[nodiscard]] bool has_room() const { return sent_ - confirmed_ < Berth::kBatches; }
+  [[nodiscard]] bool is_due() const { return !items_.empty() && due_ <= Clock::now(); }
   void pack(u64 max_write_bytes);
-  [[nodiscard]] Write write_of(Range range, Immediate::Kind kind, u32 number) const;
-  void queue(Range range, Immediate::Kind kind);
+  [[nodiscard]] Write write_of(Run run, Immediate::Kind kind, u32 number) const;
+  void queue(Run run, Immediate::Kind kind);
   void confirm(u32 applied);
   [[nodiscard]] bool apply_next();
   void check(Range range) const;
@@ -122,13 +131,15 @@ class Channel {
   Berth berth_;
   Hooks hooks_;
   std::optional<Entrance> there_;
+  std::optional<Entrance> rings_there_;
   u32 tenancy_ = 0;
 
   std::deque<Item> items_;
+  Clock::time_point due_;                                       // the earliest of theirs
   std::size_t settled_ = 0;                                     // of those, up to the last strict one
   std::array<std::vector<Item>, Berth::kBatches> unconfirmed_;  // the strict ones of each batch
   std::deque<Write> writes_;
-  std::vector<Range> ranges_;
+  std::vector<Run> runs_;
   std::optional<Immediate::Kind> word_due_;
   u32 sent_ = 0;
   u32 confirmed_ = 0;

@@ -26,7 +26,7 @@ void Endpoint::open(Owned<Object>& object, std::string_view action, Open functio
 
 Endpoint::Endpoint(Card card, Waiting waiting, i32 ranks, std::size_t remotes, std::span<byte> porch,
                    std::span<byte> outbound)
-    : card_(std::move(card)), peers_(ranks), aliases_(ranks), berths_(ranks) {
+    : card_(std::move(card)), peers_(ranks), aliases_(2 * peers_.size()), exposed_(2 * peers_.size()) {
   fi_info& info = *card_.info;
   most_in_flight_ = std::clamp<std::size_t>(info.tx_attr->size / remotes, 2, 64);
   if (((info.mode | info.rx_attr->mode) & FI_RX_CQ_DATA) != 0)
@@ -76,9 +76,17 @@ void Endpoint::open_queue(Waiting waiting, std::size_t operations) {
 Entrance Endpoint::register_memory(Owned<fid_mr>& region, std::span<byte> memory, u64 access) {
   const fi_domain_attr& domain = *card_.info->domain_attr;
   const u64 key = os::random_word() >> (64 - 8 * std::clamp<std::size_t>(domain.mr_key_size, 1, 8));
-  open(region, "register memory (see `ulimit -l`)", [&](auto** out) {
-    return fi_mr_reg(domain_.get(), memory.data(), memory.size(), access, 0, key, 0, out, nullptr);
-  });
+  const bool on_gpu = gpu_ && is_of_rings(memory.data());
+  const iovec run{memory.data(), memory.size()};
+  fi_mr_attr attributes{};
+  attributes.mr_iov = &run;
+  attributes.iov_count = 1;
+  attributes.access = access;
+  attributes.requested_key = key;
+  attributes.iface = on_gpu ? FI_HMEM_CUDA : FI_HMEM_SYSTEM;
+  attributes.device.cuda = on_gpu ? *gpu_ : 0;
+  open(region, on_gpu ? "register the GPU's memory" : "register memory (see `ulimit -l`)",
+       [&](auto** out) { return fi_mr_regattr(domain_.get(), &attributes, 0, out); });
   if ((domain.mr_mode & FI_MR_ENDPOINT) != 0) {
     library_.check(fi_mr_bind(region.get(), &endpoint_->fid, 0), "bind registered memory");
     library_.check(fi_mr_enable(region.get()), "enable registered memory");
@@ -87,12 +95,32 @@ Entrance Endpoint::register_memory(Owned<fid_mr>& region, std::span<byte> memory
   return {by_address ? reinterpret_cast<std::uintptr_t>(memory.data()) : 0, fi_mr_key(region.get())};
 }
 
+void Endpoint::take_rings(std::span<byte> memory, std::optional<int> gpu) try {
+  rings_ = memory;
+  gpu_ = gpu;
+  register_memory(outbound_rings_, memory.subspan(memory.size() / 2), FI_WRITE);
+} catch (const SystemError&) {
+  rings_ = {};
+  outbound_rings_.reset();
+  throw;
+}
+
+bool Endpoint::is_of_rings(const byte* address) const {
+  return reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(rings_.data()) <
+         rings_.size();
+}
+
 // A new key stops the old holder's next write, but tcp would finish one that it has begun.
 // The old registration is closed after the new one is made, so that a card cannot give it the same key.
 Entrance Endpoint::expose(i32 rank, std::span<byte> memory) {
-  std::forward_list<os::Alias>& aliases = aliases_[rank];
-  if (!aliases.empty()) aliases.front().cut_off();
-  return register_memory(berths_[rank], aliases.emplace_front(memory).memory(), FI_REMOTE_WRITE);
+  const bool rings = is_of_rings(memory.data());
+  const std::size_t index = 2 * static_cast<std::size_t>(rank) + (rings ? 1 : 0);
+  if (!rings || !gpu_) {
+    std::forward_list<os::Alias>& aliases = aliases_[index];
+    if (!aliases.empty()) aliases.front().cut_off();
+    memory = aliases.emplace_front(memory).memory();
+  }
+  return register_memory(exposed_[index], memory, FI_REMOTE_WRITE);
 }
 
 ssize_t Endpoint::post_receives() {
@@ -120,8 +148,9 @@ bool Endpoint::write(const Write& write) {
   if (peer.free_writes.empty()) return false;
   Context* const context = peer.free_writes.back();
   context->vital = write.vital;
+  const Owned<fid_mr>& source = is_of_rings(write.from) ? outbound_rings_ : outbound_;
   const ssize_t result =
-      fi_writedata(endpoint_.get(), write.from, write.bytes, fi_mr_desc(outbound_.get()), write.immediate,
+      fi_writedata(endpoint_.get(), write.from, write.bytes, fi_mr_desc(source.get()), write.immediate,
                    peer.handle, write.to.base + write.offset, write.to.key, context);
   if (result == 0) {
     peer.free_writes.pop_back();

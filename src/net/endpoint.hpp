@@ -21,6 +21,10 @@ class Endpoint final : public Wire {
   Endpoint(Card card, Waiting waiting, i32 ranks, std::size_t remotes, std::span<byte> porch,
            std::span<byte> outbound);
 
+  // The rings lie apart from the berths, those for writing in the second half of `memory`. That is of `gpu`,
+  // or else shared memory of the host. Throws `SystemError` if the card cannot reach it, and stays as it was.
+  void take_rings(std::span<byte> memory, std::optional<int> gpu);
+
   [[nodiscard]] const Address& address() const override { return address_; }
   void connect(i32 rank, const Address& address) override;
   Entrance expose(i32 rank, std::span<byte> memory) override;
@@ -60,6 +64,7 @@ class Endpoint final : public Wire {
   void open(Owned<Object>& object, std::string_view action, Open function);
   void open_queue(Waiting waiting, std::size_t operations);
   Entrance register_memory(Owned<fid_mr>& region, std::span<byte> memory, u64 access);
+  [[nodiscard]] bool is_of_rings(const byte* address) const;
   ssize_t post_receives();
   void complete(Context* context, int error);
 
@@ -71,6 +76,8 @@ class Endpoint final : public Wire {
   std::deque<Peer> all_peers_;
   std::vector<Peer*> peers_;
   Address address_;
+  std::span<byte> rings_;
+  std::optional<int> gpu_;
   // For each peer, so that one that takes nothing cannot hold up the others.
   std::size_t most_in_flight_ = 0;
   u64 received_word_ = 0;
@@ -78,14 +85,15 @@ class Endpoint final : public Wire {
   int queue_descriptor_ = -1;
 
   // In the order in which they must outlive each other.
-  std::vector<std::forward_list<os::Alias>> aliases_;  // of each berth, the latest first
+  std::vector<std::forward_list<os::Alias>> aliases_;  // as `exposed_`, the latest first
   Owned<fid_fabric> fabric_;
   Owned<fid_domain> domain_;
   Owned<fid_cq> queue_;
   Owned<fid_av> addresses_;
   Owned<fid_mr> porch_;
-  std::vector<Owned<fid_mr>> berths_;
+  std::vector<Owned<fid_mr>> exposed_;  // each rank's berth, and then its rings
   Owned<fid_mr> outbound_;
+  Owned<fid_mr> outbound_rings_;
   Owned<fid_mr> received_;
   Owned<fid_ep> endpoint_;
 };

@@ -63,7 +63,7 @@ std::shared_ptr<fi_info> own(fi_info* info) {
 }
 
 // It asks for no order between writes, and lists every mode that a provider may insist on.
-std::shared_ptr<fi_info> hints() {
+std::shared_ptr<fi_info> hints(bool for_gpus) {
   std::shared_ptr<fi_info> hints = own(Library::get().dupinfo(nullptr));
   hints->caps = FI_MSG | FI_RMA | FI_WRITE | FI_REMOTE_WRITE | FI_REMOTE_COMM;
   hints->mode = FI_CONTEXT | FI_CONTEXT2 | FI_RX_CQ_DATA;
@@ -74,6 +74,9 @@ std::shared_ptr<fi_info> hints() {
   hints->domain_attr->cq_data_size = sizeof(std::uint32_t);
   hints->domain_attr->mr_mode =
       FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
+  if (!for_gpus) return hints;
+  hints->caps |= FI_HMEM;
+  hints->domain_attr->mr_mode |= FI_MR_HMEM;
   return hints;
 }
 
@@ -98,6 +101,32 @@ auto drawbacks_of(const Card& card) {
   const std::string_view layers = card.info->fabric_attr->prov_name;
   return std::tuple(std::ranges::find(kProviders, card.provider), layers.find(';') != std::string_view::npos,
                     card.info->addr_format == FI_SOCKADDR_IN6, card.listed);
+}
+
+std::vector<Card> list_cards(bool for_gpus) {
+  const Library& library = Library::get();
+  fi_info* found = nullptr;
+  const int result = library.getinfo(FI_VERSION(1, 17), nullptr, nullptr, 0, hints(for_gpus).get(), &found);
+  if (result == -FI_ENODATA || (result < 0 && for_gpus)) return {};
+  library.check(result, "list the network cards with libfabric 1.17 or later");
+  const std::shared_ptr<fi_info> list = own(found);
+
+  std::vector<Card> all;
+  for (const fi_info* info = list.get(); info != nullptr; info = info->next) {
+    all.push_back(card_of(*info));
+    all.back().listed = all.size();
+  }
+  std::erase_if(all, [](const Card& card) {
+    // Datagrams under rxd only stand in for RDMA, and an endpoint with no address would listen everywhere.
+    const bool emulated = std::string_view(card.info->fabric_attr->prov_name).ends_with("rxd");
+    const bool unbound =
+        card.provider == "tcp" && (card.info->src_addr == nullptr || card.interface == "net");
+    return emulated || unbound || std::ranges::count(kProviders, card.provider) == 0;
+  });
+  std::ranges::sort(all, {}, drawbacks_of);
+  std::set<std::pair<std::string, std::string>> seen;
+  std::erase_if(all, [&](const Card& card) { return !seen.emplace(card.provider, card.interface).second; });
+  return all;
 }
 
 // The bridges that a card shares with a device, as sysfs nests them.
@@ -131,30 +160,17 @@ void Library::check(ssize_t result, std::string_view action) const {
 }
 
 std::vector<Card> cards() {
-  const Library& library = Library::get();
   static std::mutex first_call;  // which sets the providers up, and is not safe beside another
   const std::lock_guard lock(first_call);
-  fi_info* found = nullptr;
-  const int result = library.getinfo(FI_VERSION(1, 17), nullptr, nullptr, 0, hints().get(), &found);
-  if (result == -FI_ENODATA) return {};
-  library.check(result, "list the network cards with libfabric 1.17 or later");
-  const std::shared_ptr<fi_info> list = own(found);
-
-  std::vector<Card> all;
-  for (const fi_info* info = list.get(); info != nullptr; info = info->next) {
-    all.push_back(card_of(*info));
-    all.back().listed = all.size();
+  std::vector<Card> all = list_cards(false);
+  // A socket cannot reach a GPU's memory, whatever a layer on top of it claims.
+  if (all.empty() || all.front().provider == "tcp") return all;
+  for (const Card& direct : list_cards(true)) {
+    for (Card& card : all) {
+      if (card.provider != "tcp" && card.provider == direct.provider && card.interface == direct.interface)
+        card.info_for_gpus = direct.info;
+    }
   }
-  std::erase_if(all, [](const Card& card) {
-    // Datagrams under rxd only stand in for RDMA, and an endpoint with no address would listen everywhere.
-    const bool emulated = std::string_view(card.info->fabric_attr->prov_name).ends_with("rxd");
-    const bool unbound =
-        card.provider == "tcp" && (card.info->src_addr == nullptr || card.interface == "net");
-    return emulated || unbound || std::ranges::count(kProviders, card.provider) == 0;
-  });
-  std::ranges::sort(all, {}, drawbacks_of);
-  std::set<std::pair<std::string, std::string>> seen;
-  std::erase_if(all, [&](const Card& card) { return !seen.emplace(card.provider, card.interface).second; });
   return all;
 }
 

@@ -29,7 +29,8 @@ struct Card {
   std::string interface;
   std::string pci;  // as in 0000:3b:00.0, if the provider knows
   std::shared_ptr<fi_info> info;
-  std::size_t listed = 0;  // its place in libfabric's own order of preference
+  std::shared_ptr<fi_info> info_for_gpus = nullptr;  // if it can also reach their memory
+  std::size_t listed = 0;                            // its place in libfabric's own order of preference
 };
 
 // Those that can do what Ferry needs, the best provider first.

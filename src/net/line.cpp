@@ -30,8 +30,10 @@ void Line::meet(const Address& address) {
 
 void Line::turn_to(const Address& address) {
   tenancy_ = (tenancy_ + 1) % Immediate::kTenancies;
-  const Greeting mine{wire_->address(), wire_->expose(peer_, {berth_.in, Berth::bytes(berth_.box_bytes)}),
-                      tenancy_};
+  Greeting mine{wire_->address(), wire_->expose(peer_, {berth_.in, Berth::bytes(berth_.box_bytes)}),
+                tenancy_};
+  if (berth_.ring_shift != 0)
+    mine.rings = wire_->expose(peer_, {berth_.in + berth_.ring_shift, berth_.box_bytes});
   std::memcpy(berth_.greeting(), &mine, sizeof mine);
   wire_->connect(peer_, address);
   address_ = address;
@@ -50,7 +52,7 @@ bool Line::admit() try {
 }
 
 void Line::open(const Greeting& greeting) {
-  channel_.open(greeting.berth, greeting.tenancy);
+  channel_.open(greeting);
   channel_.say(Immediate::receipt);
   vitals_.asked.reset();
 }

@@ -27,6 +27,7 @@ Proxy::Proxy(i32 rank, std::unique_ptr<Wire> wire, const std::vector<Remote>& re
       porch_(porch),
       outbound_(remotes.front().berth.out),
       berth_bytes_(Berth::bytes(remotes.front().berth.box_bytes)),
+      ring_shift_(remotes.front().berth.ring_shift),
       by_rank_(porch.size()),
       is_busy_(porch.size()),
       next_fresh_(rank),
@@ -177,8 +178,11 @@ void Proxy::route(const core::Parcel& parcel) {
   Line& line = lines_[flag / berth_bytes_];
   if (line.is_over()) return;
   const core::Parcel::Label label = core::Parcel::label_of(parcel.label);
-  const u64 data = label.words == 0 ? 0 : (parcel.data - outbound_) % berth_bytes_;
-  line.channel().add({data, label.words * 4U, flag % berth_bytes_, parcel.value, label.order});
+  const byte* const data = parcel.data - (label.in_ring ? ring_shift_ : 0);
+  // A write takes a third of this. A CPU's proxy sleeps, and could not keep the time.
+  const Clock::duration patience = label.order == core::Order::patient && !wake_ ? 20us : 0us;
+  line.channel().add({label.words == 0 ? 0 : (data - outbound_) % berth_bytes_, label.words * 4U,
+                      flag % berth_bytes_, parcel.value, label.order, label.in_ring, now_ + patience});
   attend(line);
 }
 

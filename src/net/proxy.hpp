@@ -65,6 +65,7 @@ class Proxy {
   std::span<const Greeting> porch_;
   const byte* outbound_;
   u64 berth_bytes_;
+  i64 ring_shift_;
   std::vector<Line> lines_;
   std::vector<Line*> by_rank_;
   std::vector<Line*> busy_;

@@ -286,6 +286,7 @@ core::Lane Engine::lane(i32 index) const {
           .zeros = zeros_,
           .parcels = network_ ? &network_->queue() : nullptr,
           .tickets = tickets_,
+          .ring_shift = network_ ? network_->ring_shift() : 0,
           .map = map_};
 }
 

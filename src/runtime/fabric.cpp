@@ -68,7 +68,8 @@ void Fabric::lay_out(i64 streaming_bytes) {
   } else if (roster_.map_name() != 0) {
     extra = Extra::itineraries;
   }
-  layout_ = {roster_.ranks(), static_cast<i64>(card.staging_bytes / card.lanes), streaming_bytes, extra};
+  layout_ = {roster_.ranks(), static_cast<i64>(card.staging_bytes / card.lanes), streaming_bytes, extra,
+             roster_.spans_nodes() && !card.masks};
   window_bytes_ =
       round_up<std::size_t>(layout_.window_bytes(roster_.neighbors(rank_), card.lanes), backend::kGranule);
 }

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "cpu/idler.hpp"
-#include "net/endpoint.hpp"
 #include "net/shuffle.hpp"
 #include "runtime/routes.hpp"
 
@@ -11,7 +10,8 @@ namespace ferry {
 
 std::vector<NetworkCard> network_cards() {
   std::vector<NetworkCard> all;
-  for (const net::Card& card : net::cards()) all.push_back({card.provider, card.interface, card.pci});
+  for (const net::Card& card : net::cards())
+    all.push_back({card.provider, card.interface, card.pci, card.info_for_gpus != nullptr});
   return all;
 }
 
@@ -21,8 +21,8 @@ namespace {
 constexpr u64 kPage = 4096;
 
 // Row numbers are sums of these counts, so none may be negative and no sum may wrap.
-void check_notice(const core::WindowLayout& layout, byte* box, i32 ranks) {
-  const core::Header& header = core::WindowLayout::notice(box).letter.header;
+void check_letter(core::Letter& letter, i32 ranks) {
+  const core::Header& header = letter.header;
   const core::Shape& shape = header.shape;
   if (header.crossings < 0 || header.crossings > std::max(header.tokens, 0))
     throw SystemError(
@@ -35,7 +35,7 @@ void check_notice(const core::WindowLayout& layout, byte* box, i32 ranks) {
                                   shape.picks, shape.experts));
   }
   if (!counted) return;
-  const core::Counts counts = layout.counts(box);
+  const core::Counts counts = letter.counts(ranks);
   const auto fit = [&](const i32* first, i32 size, i64 each, i64 in_all) {
     for (const i32 count : std::span(first, size)) {
       in_all -= count;
@@ -58,8 +58,9 @@ net::Channel::Hooks hooks_of(const core::WindowLayout& layout, i32 ranks) {
   };
   return {.inspect =
               [=](byte* boxes, u64 flag, u64 value) {
+                byte* const box = boxes + flag / box_bytes * box_bytes;
                 if (is(flag, Milestone::headed))
-                  check_notice(layout, boxes + flag / box_bytes * box_bytes, ranks);
+                  check_letter(layout.notice(box, core::Heading{value}.sequence()).letter, ranks);
                 const core::Verdict verdict{is(flag, Milestone::halted) ? value : 0};
                 if (verdict && (verdict.culprit() < 0 || verdict.culprit() >= ranks))
                   throw SystemError(fmt::format("a verdict on rank {}", verdict.culprit()));
@@ -81,14 +82,17 @@ Network::Network(i32 rank, const Roster& roster, backend::Backend& backend, cons
   using Waiting = net::Endpoint::Waiting;
   const bool on_cpu = options.device == Device::cpu;
   try {
-    const net::Card card =
-        net::choose(net::cards(), {options.provider, options.interface, backend.pci_address(),
-                                   roster.on_one_machine(), roster.place_of(rank_)});
+    net::Card card = net::choose(net::cards(), {options.provider, options.interface, backend.pci_address(),
+                                                roster.on_one_machine(), roster.place_of(rank_)});
     card_ = {card.provider, card.interface, card.pci};
-    const std::span<byte> outbound = make_berths(backend, layout.box_bytes() * options.lanes);
-    std::unique_ptr<net::Wire> wire =
-        std::make_unique<net::Endpoint>(card, on_cpu ? Waiting::sleeps : Waiting::polls, roster.ranks(),
-                                        remotes_.size(), std::as_writable_bytes(porch()), outbound);
+    const bool gpu_direct = !on_cpu && options.gpu_direct.value_or(true) && card.info_for_gpus;
+    if (gpu_direct) card.info = card.info_for_gpus;
+    const std::span<byte> berths = make_berths(backend, layout.box_bytes() * options.lanes);
+    auto endpoint = std::make_unique<net::Endpoint>(
+        card, on_cpu ? Waiting::sleeps : Waiting::polls, roster.ranks(), remotes_.size(),
+        std::as_writable_bytes(porch()), berths.subspan(berths.size() / 2));
+    if (gpu_direct || options.force_gpu_direct) move_rings(*endpoint, berths, backend, options);
+    std::unique_ptr<net::Wire> wire = std::move(endpoint);
     introduction_ = {wire->address(), Text<32>(card.info->fabric_attr->prov_name)};
     if (options.force_reordering) wire = std::make_unique<net::Shuffle>(std::move(wire), rank_);
     std::function<void()> wake;
@@ -149,7 +153,32 @@ std::span<byte> Network::make_berths(backend::Backend& backend, u64 box_bytes) {
     byte* const in = inbound + remotes_.size() * berth_bytes;
     remotes_.push_back({rank, {in, in + half, box_bytes}});
   }
-  return {inbound + half, half};
+  return {inbound, 2 * half};
+}
+
+// Flags, headers and manifests stay with the host, since the proxy reads and writes them.
+void Network::move_rings(net::Endpoint& endpoint, std::span<byte> berths, backend::Backend& backend,
+                         const GroupOptions& options) try {
+  const std::size_t bytes = round_up(berths.size(), backend::kGranule);
+  if (options.force_gpu_direct) {
+    const std::shared_ptr<backend::Region> region = backend.reserve_on_host(bytes);
+    region->back(0, bytes);
+    rings_ = {region, region->base()};
+  } else {
+    rings_ = backend.allocate_for_card(bytes);
+  }
+  endpoint.take_rings({rings_.get(), berths.size()},
+                      options.force_gpu_direct ? std::nullopt : std::optional(options.cuda_device));
+  const i64 shift =
+      reinterpret_cast<std::intptr_t>(rings_.get()) - reinterpret_cast<std::intptr_t>(berths.data());
+  for (net::Proxy::Remote& remote : remotes_) remote.berth.ring_shift = shift;
+  bytes_ += bytes;
+  card_.gpu_direct = true;
+} catch (const SystemError& error) {
+  if (!options.allow_slower_link) throw;
+  rings_.reset();
+  options.log(
+      fmt::format("ferry: rank {}: rows for other nodes go through host memory ({})", rank_, error.what()));
 }
 
 void Network::flush(std::chrono::milliseconds patience) {

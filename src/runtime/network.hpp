@@ -1,6 +1,7 @@
 // A rank's boxes for the ranks of other nodes, and the proxy that carries them.
 #pragma once
 
+#include "net/endpoint.hpp"
 #include "net/proxy.hpp"
 #include "runtime/roster.hpp"
 
@@ -34,17 +35,21 @@ class Network {
   // Throws unless all that was posted has landed.
   void flush(std::chrono::milliseconds patience);
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
+  [[nodiscard]] i64 ring_shift() const { return remotes_.front().berth.ring_shift; }
   [[nodiscard]] const NetworkCard& card() const { return card_; }
 
  private:
-  // Returns the outbound half of the berths.
+  // Returns them: the inbound half, and then the outbound.
   std::span<byte> make_berths(backend::Backend& backend, u64 box_bytes);
+  void move_rings(net::Endpoint& endpoint, std::span<byte> berths, backend::Backend& backend,
+                  const GroupOptions& options);
   [[nodiscard]] std::span<net::Greeting> porch() const;
 
   i32 rank_;
   const Roster& roster_;
   Introduction introduction_;
   std::shared_ptr<backend::Region> memory_;
+  std::shared_ptr<byte> rings_;  // laid out as the berths are, if the card reaches the GPU's memory
   std::size_t bytes_ = 0;
   std::vector<net::Proxy::Remote> remotes_;
   NetworkCard card_;

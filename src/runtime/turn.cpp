@@ -42,16 +42,19 @@ void Turn::choose_way(core::Call& call, i64 messages, i64 max_tokens, bool in_pl
                           ? max_tokens > 0 && sends_ahead(call, max_tokens, true)
                           : sends_ahead(call, messages, in_place);
   call.header.relays = can_relay && !call.header.ahead;
-  if (call.header.ahead && max_tokens > 0 && call.lane.spans_nodes()) spare_sms(call, max_tokens);
+  call.header.light = call.header.ahead && engine_.layout().takes_light_calls() &&
+                      messages * call.format.pieces() * call.format.ring(core::Way::light).slot_bytes <=
+                          engine_.layout().half_ring_bytes();
+  if (call.header.ahead && max_tokens > 0) spare_sms(call, max_tokens);
 }
 
-// Blocks that read a word of the host's memory do so one after another, so a small call is quicker on few.
+// One block has no others to wait for as it leaves. And between nodes, blocks that read a word of the host's
+// memory do so one after another.
 void Turn::spare_sms(const core::Call& call, i64 max_tokens) {
-  constexpr i64 kBytesAnSm = 256 << 10;
-  const core::Shape& shape = call.header.shape;
-  const i64 copies = shape.layout == Layout::compact ? 1 : shape.picks;
-  const i64 most_bytes = engine_.ranks() * max_tokens * copies * shape.row_bytes;
-  sms_ = static_cast<i32>(std::clamp<i64>(ceil_div(most_bytes, kBytesAnSm), 1, sms_));
+  constexpr i64 kBytesAnSm = 64 << 10;  // what it stores in a microsecond
+  const i64 usual_bytes = max_tokens * call.header.shape.picks * call.header.shape.row_bytes;
+  const i64 enough = ceil_div(usual_bytes, call.lane.spans_nodes() ? 2 * kBytesAnSm : kBytesAnSm);
+  if (enough == 1 || call.lane.spans_nodes()) sms_ = static_cast<i32>(std::clamp<i64>(enough, 1, sms_));
 }
 
 // Of the bytes for one rank. A dispatch's wait is the longer, since the counts must then be added up. Ranks

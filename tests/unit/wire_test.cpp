@@ -19,13 +19,14 @@ using testing::HasSubstr;
 using testing::ThrowsMessage;
 
 constexpr u64 kBox = 256 << 10;
+constexpr i64 kRingShift = Berth::bytes(kBox);
 
 // One end of a channel, whose writes stay here until the test lands them.
 struct End final : Wire {
-  explicit End(i32 rank)
-      : channel(rank, 1 - rank, {in.data(), out.data(), kBox},
+  explicit End(i32 rank, bool rings_apart = false, std::optional<Entrance> rings_there = std::nullopt)
+      : channel(rank, 1 - rank, {in.data(), out.data(), kBox, rings_apart ? kRingShift : 0},
                 {[](byte*, u64, u64) {}, [](byte*, u64, u64) {}}) {
-    channel.open({}, 0);
+    channel.open({.rings = rings_there});
   }
 
   [[nodiscard]] const Address& address() const override { return nowhere; }
@@ -48,7 +49,7 @@ struct End final : Wire {
   }
   [[nodiscard]] u64 flag() const { return *reinterpret_cast<const u64*>(in.data()); }
 
-  std::vector<byte> in = std::vector<byte>(Berth::bytes(kBox));
+  std::vector<byte> in = std::vector<byte>(2 * Berth::bytes(kBox));
   std::vector<byte> out = in;
   Address nowhere;
   std::vector<Write> flying;
@@ -81,6 +82,35 @@ TEST(Channel, AFlagFollowsItsDataAndKeepsItsOrder) {
       const auto slot = std::span(receiver.in).subspan(place_of(seen), bytes_of(seen));
       ASSERT_EQ(std::ranges::count(slot, static_cast<byte>(seen % 251)), slot.size());
     }
+  }
+}
+
+TEST(Channel, AnItemWaitsUntilItIsDueOrAnotherIs) {
+  End sender(0);
+  End receiver(1);
+  sender.channel.add({.flag = 8, .value = 1, .due = Clock::now() + std::chrono::hours(1)});
+  EXPECT_FALSE(sender.channel.send(sender));
+  EXPECT_TRUE(sender.channel.has_work());
+  sender.channel.add({.flag = 0, .value = 2, .due = Clock::now()});
+  EXPECT_TRUE(sender.channel.send(sender));
+  ASSERT_EQ(sender.flying.size(), 1);
+  sender.land(0, receiver);
+  EXPECT_EQ(receiver.flag(), 2);
+  EXPECT_EQ(receiver.in[8], byte{1});
+}
+
+// A proxy cannot copy to or from a GPU's memory, so however small a row is, it never rides in a manifest.
+TEST(Channel, RingsThatLieApartAreWrittenByTheCardAlone) {
+  for (const auto& [here, there] : {std::pair(true, true), {true, false}, {false, true}}) {
+    End sender(0, here, there ? std::optional(Entrance{.key = 7}) : std::nullopt);
+    sender.channel.add({128, 16, 0, 1});
+    sender.channel.add({144, 16, 8, 1, core::Order::loose, true});
+    sender.channel.send(sender);
+    ASSERT_EQ(sender.flying.size(), 2);
+    const Write& row = sender.flying[0];
+    EXPECT_EQ(row.from - sender.out.data(), 144 + (here ? kRingShift : 0));
+    EXPECT_EQ(std::tuple(row.to.key, row.offset, row.bytes), std::tuple(there ? 7 : 0, 144, 16));
+    EXPECT_EQ(sender.flying[1].to.key, 0);
   }
 }
 

@@ -1,0 +1,26 @@
+// The kernel of a dispatch or a combine. Each file that includes this compiles it for another kind of group.
+#pragma once
+
+#include "core/combine.hpp"
+#include "core/dispatch.hpp"
+#include "cuda/crew.cuh"
+#include "cuda/kernels.hpp"
+
+namespace ferry::gpu {
+namespace {  // NOLINT(cert-dcl59-cpp, google-build-namespaces): each file has its own
+
+template <class Call, bool kBulk>
+__global__ void __launch_bounds__(kCallThreads, 1)
+    run_call(const __grid_constant__ Call call, const __grid_constant__ Geometry geometry) {
+  Crew<kCallThreads, kBulk> crew(geometry);
+  if constexpr (std::is_same_v<Call, core::DispatchCall>) decltype(crew)::look_ahead(call);
+  core::run(crew, call);
+}
+
+template <class Call, bool kBulk = true>
+Kernel kernel_of() {
+  return {reinterpret_cast<const void*>(&run_call<Call, kBulk>), kCallThreads};
+}
+
+}  // namespace
+}  // namespace ferry::gpu
