@@ -161,7 +161,7 @@ def seconds_of(run: Callable[[], None], on_gpu: bool) -> float:
 
 def microseconds_of(call: Callable[[], object], case: Case) -> float:
     """The slowest rank's mean over a run, and the median of five runs."""
-    calls = 20 if case.tokens <= 128 else 5
+    calls = max(1, min(20, 40_960 // case.tokens))
 
     def run() -> None:
         for _ in range(calls):

@@ -167,10 +167,6 @@ struct DispatchCall : Call {
 
   // A repeated dispatch reads its route and never writes it.
   [[nodiscard]] FERRY_HD bool fresh() const { return header.shape.operation == Operation::dispatch; }
-  // Whether each sender that `kKeepsPiece` quantizes its first before it is told where that goes.
-  [[nodiscard]] FERRY_HD bool casts_early() const {
-    return header.shape.quantization && steps.open && (steps.exchange || header.ahead) && !header.relays;
-  }
   // What a plan counts.
   [[nodiscard]] FERRY_HD i32 keys() const {
     return Counts::size(lane.ranks, header.shape.experts) + (lane.relays() ? lane.ranks : 0);

@@ -40,14 +40,14 @@ FERRY_HD bool plan(Crew& crew, const DispatchCall& call, const Frame& frame, Hea
   return planned.ok;
 }
 
-// Once the crew sees the counts of the plan. It needs a barrier after.
+// After `plan`. It needs a barrier after.
 template <class Crew>
 FERRY_HD void aim_ahead(Crew& crew, const DispatchCall& call, const Frame& frame) {
   for (const i32 rank : by_rank(crew, frame.lane)) {
     frame.peers[rank].way_out = way_ahead(call.header);
-    // It takes a load, and only later passes and the header of a light call need it.
-    const bool needed = call.format.pieces() > 1 || call.header.is_light();
-    frame.peers[rank].messages_out = needed ? call.ledger.sent().tokens_to(rank) : 0;
+    // It takes a load, and only the header of a light call needs it.
+    frame.peers[rank].messages_out =
+        frame.leads && call.header.is_light() ? call.ledger.sent().tokens_to(rank) : 0;
   }
 }
 
@@ -58,27 +58,17 @@ FERRY_HD bool open(Crew& crew, const DispatchCall& call, const Frame& frame) {
   Header header = call.fresh() ? call.header : header_along(call);
   const bool sends = header.ahead && header.status == Status::ok;
   if (call.fresh() && !plan(crew, call, frame, header)) return false;
-  const bool has_plan = crew.block() == 0 || !call.fresh();
-  if (sends && has_plan) aim_ahead(crew, call, frame);
+  if (sends) aim_ahead(crew, call, frame);
   if (!await_previous_call(crew, frame)) return false;
 
-  // Rows that go ahead do not wait for the header, so the other crews hear of the plan from crew 0.
-  u32& planned = frame.lane.state->planned;
-  if (crew.block() == 0) {
+  if (frame.leads) {
     if (sends && call.fresh() && is_scribe(crew)) {
-      add_acq_rel(planned, 1U);
+      add_acq_rel(frame.lane.state->planned, 1U);
       Crew::Idler::wake(frame.lane.window);
     }
     crew.by_clerks(call, [&](auto& clerks) { publish_counts(clerks, call, frame, header); });
   }
-  if (call.casts_early()) crew.cast_first_pieces(call);
-  if (!sends) return true;
-  if (!has_plan) {
-    if (!await_blocks(crew, frame, planned, 1, FERRY_WAIT_FOR(own_plan))) return false;
-    aim_ahead(crew, call, frame);
-    crew.sync();
-  }
-  crew.template work<Scatter, Unpack>(call, frame, Duty::send);
+  if (sends) crew.template work<Scatter, Unpack>(call, frame, Duty::send);
   return true;
 }
 

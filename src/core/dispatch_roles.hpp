@@ -49,7 +49,11 @@ class Scatter {
         legs_(agent, frame) {}
 
   [[nodiscard]] FERRY_HD bool done() const { return walk_.done(); }
-  [[nodiscard]] FERRY_HD Stall stall() const { return legs_.stall(FERRY_WAIT_FOR(credit)); }
+  [[nodiscard]] FERRY_HD Stall stall() const {
+    if (has_plan_) return legs_.stall(FERRY_WAIT_FOR(credit));
+    return {FERRY_WAIT_FOR(own_plan), frame_.lane.rank, 1,
+            load_relaxed<Scope::rank>(frame_.lane.state->planned)};
+  }
 
   FERRY_HD bool step() {
     const bool sent = send(walk_.item());
@@ -60,16 +64,18 @@ class Scatter {
  private:
   FERRY_HD bool send(Item item) {
     auto& mover = agent_.mover();
-    if (!loaded_) load(item);
-    loaded_ = true;
+    if (!std::exchange(loaded_, true)) load(item);
+    if (!sees_plan()) return false;
+    if (!std::exchange(listed_, true)) list_legs(item);
     if (!legs_.open()) return false;
 
+    mover.await();
     const i32 bytes = call_.format.bytes_of(item.piece).size;
     const i32 scale_bytes = call_.format.scales_of(item.piece).size * call_.header.shape.scale_size;
     if (!walk_.last()) prefetch(walk_.upcoming());
     mover.store(legs_.data(), legs_.size(), bytes, call_.format.note_bytes());
     legs_.hold(call_.format, bytes, scale_bytes);
-    loaded_ = false;
+    loaded_ = listed_ = false;
     walk_.advance();
     return true;
   }
@@ -89,29 +95,36 @@ class Scatter {
     }
   }
 
+  // This much needs no plan.
   FERRY_HD void load(Item item) {
+    const Shape& shape = call_.header.shape;
     auto& mover = agent_.mover();
-    if (!cast_) fetch_piece(mover, call_, item);
-    write_note_and_legs(item);
+    fetch_piece(mover, call_, item);
+    if (agent_.lane() == 0) note().head() = {item.token};
+    if (agent_.lane() < shape.picks) {
+      if (has_plan_) agent_.fetch_word(call_.picks_of(item.token) + agent_.lane());
+      if (shape.weights) agent_.fetch_word(call_.weights.address(item.token, agent_.lane()));
+    }
+    if (call_.scales) note_scales(item.token, call_.format.scales_of(item.piece));
+    if (!shape.quantization) return;
     mover.await();
-    if (!std::exchange(cast_, false) && call_.header.shape.quantization) quantize_piece(mover, call_, item);
+    quantize_piece(mover, call_, item);
+  }
+
+  FERRY_HD bool sees_plan() {
+    if (has_plan_) return true;
+    has_plan_ =
+        agent_.vote(agent_.lane() == 0 && load_acquire<Scope::rank>(frame_.lane.state->planned) != 0) != 0;
+    agent_.sync();
+    return has_plan_;
   }
 
   [[nodiscard]] FERRY_HD Note<byte> note() const { return {agent_.mover().note(), call_.header.shape.picks}; }
 
   // Every destination gets the same note, and picks out what concerns it.
-  FERRY_HD void write_note_and_legs(Item item) {
-    const Shape& shape = call_.header.shape;
-    if (agent_.lane() == 0) note().head() = {item.token};
-
-    const Format::Span scales = call_.format.scales_of(item.piece);
-    if (agent_.lane() < shape.picks) {
-      agent_.fetch_word(call_.picks_of(item.token) + agent_.lane());
-      if (shape.weights) agent_.fetch_word(call_.weights.address(item.token, agent_.lane()));
-    }
-    if (call_.scales) note_scales(item.token, scales);
+  FERRY_HD void list_legs(Item item) {
     legs_.set(pack(
-        agent_, shape.picks, 0, [&](i32 k) { return note_pick(item.token, k); },
+        agent_, call_.header.shape.picks, 0, [&](i32 k) { return note_pick(item.token, k); },
         [](const Pick& pick) { return pick.last != 0; },
         [&](i32 k, const Pick& pick, i32 place) { legs_.data()[place] = leg_of(k, pick, item.piece); }));
   }
@@ -140,8 +153,10 @@ class Scatter {
 
   [[nodiscard]] FERRY_HD Leg leg_of(i32 k, const Pick& pick, i32 piece) const {
     const Peer& peer = frame_.peers[pick.rank];
+    const u32 a_pass =
+        call_.header.ahead && piece > 0 ? call_.ledger.sent().tokens_to(pick.rank) : peer.messages_out;
     Leg leg = outgoing(frame_, call_.format, frame_.track(pick.rank, peer.way_out),
-                       piece * peer.messages_out + pick.token_in_rank);
+                       piece * a_pass + pick.token_in_rank);
     if (peer.way_out != Way::direct) return leg;
     const bool compact = call_.header.shape.layout == Layout::compact;
     const i32 row = compact ? peer.ledger.first_there + pick.token_in_rank : row_of(call_, frame_, pick);
@@ -160,7 +175,9 @@ class Scatter {
   TokenWalk walk_;
   Deliveries<Agent> legs_;
   bool loaded_ = false;
-  bool cast_ = Agent::kKeepsPiece && call_.casts_early();  // the first piece is ready
+  bool listed_ = false;
+  // Rows that go ahead do not wait for the header, so the other crews hear of the plan from crew 0.
+  bool has_plan_ = !call_.header.ahead || !call_.fresh() || frame_.leads;
 };
 
 // Expert side: unpacks each note as it lands, and copies the row to wherever it is not yet.
@@ -174,16 +191,15 @@ class Unpack {
 
   [[nodiscard]] FERRY_HD bool done() const { return walk_.done(); }
   [[nodiscard]] FERRY_HD Stall stall() const {
-    return Message::stall(FERRY_WAIT_FOR(rows), frame_, message_at(walk_.position()));
+    return Message::stall(FERRY_WAIT_FOR(rows), frame_, next_message());
   }
 
   FERRY_HD bool step() {
     return walk_.step([&] {
       if (frame_.lane.masks() && agent_.vote(is_masked(frame_.lane, walk_.rank())) != 0) return true;
-      const Leg message = message_at(walk_.position());
-      if (landed_ == 0 && !Message::is_open(agent_, frame_, message)) return false;
+      const Leg message = next_message();
+      if (!Message::is_open(agent_, frame_, message)) return false;
       unpack(message, walk_.item());
-      landed_ = landed_ > 1 ? landed_ - 1 : count_landed();
       return true;
     });
   }
@@ -191,20 +207,9 @@ class Unpack {
  private:
   using Message = Legs<Agent, Awaited::rows>;
 
-  [[nodiscard]] FERRY_HD Leg message_at(u32 position) const {
+  [[nodiscard]] FERRY_HD Leg next_message() const {
     const Track track = track_of_source(frame_, walk_.rank(), frame_.peers[walk_.rank()].way_in);
-    return incoming(frame_, call_.format, track, position, walk_.end());
-  }
-
-  // Of the stream's later messages. A lane acquires a flag each, so that a backlog takes one trip.
-  FERRY_HD i32 count_landed() {
-    constexpr i32 kMost = 8;
-    if (!walk_.alone() || walk_.position(1) >= walk_.end()) return 0;
-    const u32 position = walk_.position(1 + agent_.lane());
-    const u32 open = agent_.vote(agent_.lane() < kMost && position < walk_.end() &&
-                                 Message::is_open(frame_, message_at(position)));
-    agent_.sync();
-    return lowest_one(~open);
+    return incoming(frame_, call_.format, track, walk_.position(), walk_.end());
   }
 
   FERRY_HD void unpack(const Leg& message, Item item) {
@@ -297,7 +302,6 @@ class Unpack {
   const DispatchCall& call_;
   const Frame& frame_;
   QueueWalk<Agent> walk_;
-  i32 landed_ = 0;  // the stream's next messages whose flags it has acquired
 };
 
 }  // namespace ferry::core

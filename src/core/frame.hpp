@@ -12,7 +12,6 @@
 //   tables()              memory of the crew's own, of `table_bytes(call)`
 //   plan(call, frame)     fills the plan, its crossings and, in block 0, the ledger's counts
 //   staff(duty)           how many agents the grid gives to each role
-//   cast_first_pieces(call)   see `casts_early`
 //   work<Sender, Receiver>(call, frame, duty)   runs the roles. It needs a barrier before and after.
 //   Lanes                 the lanes of its agents, for code that needs nothing else of one
 //   Idler                 pause(), reset() and now_ns() for a thread that waits; wake(window) rouses a peer's
@@ -23,8 +22,7 @@
 //   start_copy(table, from, n), await_copies()    of whole vectors of 16 bytes
 //   credit(flag, value)   a store that is ordered after their reads
 // It also has an `Idler`, `kStepsATurn`, the arrays of `desk()`, and `batch()`: the pieces that it may send
-// behind one fence. Its `mover()` holds one piece of a row at a time, and if it `kKeepsPiece`, starts with
-// what `cast_first_pieces` left:
+// behind one fence. Its `mover()` holds one piece of a row at a time:
 //   recycle()                 waits until earlier stores have read the piece and the note
 //   fetch(row, n), fetch_note(note, n), then await()   take in a piece and a note
 //   prefetch(row, n)          says what will be read next
@@ -132,6 +130,7 @@ struct Site {
 };
 
 struct Frame : Tables, Site {
+  bool leads;  // it is that of crew 0
   // And is light itself. Every rank has published a header in that call, and so was done with the one before
   // it, whose places this call takes.
   bool follows_light_call;

@@ -14,6 +14,7 @@ FERRY_HD Frame enter(Crew& crew, const Lane& lane, Errand errand, i32 experts) {
   const u64 last = lane.state->sequence;
   const Frame frame{Tables(crew.tables(), lane.ranks, experts),
                     {lane, errand, last + 1},
+                    crew.block() == 0,
                     errand.light && lane.state->light == last};
   for (const i32 rank : by_rank(crew, lane)) {
     const bool halted = is_halted(lane);

@@ -97,8 +97,8 @@ class QueueWalk {
   [[nodiscard]] FERRY_HD bool alone() const { return open_ == 1; }
   [[nodiscard]] FERRY_HD i32 rank() const { return current_.rank; }
   [[nodiscard]] FERRY_HD Item item() const { return item_at(current_.next, queue(current_.rank).tokens); }
-  // Of the item, or a later one of its stream, among all passes over its queue. And of their end.
-  [[nodiscard]] FERRY_HD u32 position(u32 later = 0) const { return current_.next + later * current_.stride; }
+  // Of the item among all passes over its queue, and of their end.
+  [[nodiscard]] FERRY_HD u32 position() const { return current_.next; }
   [[nodiscard]] FERRY_HD u32 end() const { return current_.end; }
 
   // Offers each stream's next item to `serve`, until it takes one.

@@ -105,7 +105,6 @@ class Agent : public OneLane {
   using Idler = cpu::Idler;
   // A line of flags then changes cores once for all that it holds.
   static constexpr i32 kStepsATurn = 8;
-  static constexpr bool kKeepsPiece = false;
 
   Agent(const core::Call& call, i32 streams)
       : desk_memory_(core::Desk::bytes(call.legs(), streams, (batch() - 1) * call.legs())),
@@ -163,8 +162,6 @@ class Crew {
   [[nodiscard]] core::Planned plan(const core::DispatchCall& call, const core::Frame& /*frame*/) const {
     return {.ok = true, .bad_pick = block_ == 0 ? cpu::plan(call) : core::kNoBadPick};
   }
-
-  static void cast_first_pieces(const core::DispatchCall& /*call*/) {}
 
   [[nodiscard]] core::Staff staff(core::Duty /*duty*/) const { return {blocks_, blocks_, blocks_}; }
 

@@ -12,7 +12,6 @@ class Agent : public Warp {
  public:
   using Idler = gpu::Idler;
   static constexpr i32 kStepsATurn = 1;
-  static constexpr bool kKeepsPiece = true;  // in its team's memory
 
   __device__ Agent(Team team, i32 legs) : desk_(team.desk(), legs, team.streams()), mover_(team) {}
 
@@ -63,18 +62,6 @@ class Crew : public Threads<kThreads> {
 
   __device__ __forceinline__ core::Planned plan(const core::DispatchCall& call, const core::Frame& frame) {
     return Planner<Crew>(*this, call, geometry_, workspace()).run(frame);
-  }
-
-  __device__ __forceinline__ void cast_first_pieces(const core::DispatchCall& call) {
-    const Teams& teams = shift(call.header.ahead ? core::Duty::send : core::Duty::both).senders;
-    const i32 warp = warp_id();
-    const core::TokenWalk walk(post_of(teams, warp, true), call.header.tokens, call.format.pieces());
-    if (!has_post(teams, warp) || walk.done()) return;
-    Mover<kBulk> mover(Team(workspace() + warp * teams.bytes, teams, 0));
-    core::fetch_piece(mover, call, walk.item());
-    mover.await();
-    core::quantize_piece(mover, call, walk.item());
-    mover.retire();
   }
 
   [[nodiscard]] __device__ core::Staff staff(core::Duty duty) const {

@@ -116,9 +116,9 @@ Geometry geometry_of(const core::DispatchCall& call, Resources resources) {
     teams.bytes = teams.buffer_offset + piece;
     return teams;
   };
-  // A block that plans alone sends nothing, where the others can cast their first pieces meanwhile.
+  // A block that plans alone sends nothing, where the others can load their first pieces meanwhile.
   const bool planner_rests =
-      call.fresh() && call.casts_early() && geometry.plan_blocks == 1 && resources.blocks >= 8;
+      call.fresh() && call.header.ahead && geometry.plan_blocks == 1 && resources.blocks >= 8;
   const i32 first_block = planner_rests ? 1 : 0;
   const auto scatterers = [&](i32 bytes, i32 warps) {
     warps = share_of_block(call, call.header.tokens, resources.blocks - first_block, warps);

@@ -45,16 +45,14 @@ void Turn::choose_way(core::Call& call, i64 messages, i64 max_tokens, bool in_pl
   call.header.light = call.header.ahead && engine_.layout().takes_light_calls() &&
                       messages * call.format.pieces() * call.format.ring(core::Way::light).slot_bytes <=
                           engine_.layout().half_ring_bytes();
-  if (call.header.ahead && max_tokens > 0) spare_sms(call, max_tokens);
+  if (call.header.ahead && max_tokens > 0 && call.lane.spans_nodes()) spare_sms(call, max_tokens);
 }
 
-// One block has no others to wait for as it leaves. And between nodes, blocks that read a word of the host's
-// memory do so one after another.
+// Blocks that read a word of the host's memory do so one after another, so a small call is quicker on few.
 void Turn::spare_sms(const core::Call& call, i64 max_tokens) {
-  constexpr i64 kBytesAnSm = 64 << 10;  // what it stores in a microsecond
+  constexpr i64 kBytesAnSm = 128 << 10;
   const i64 usual_bytes = max_tokens * call.header.shape.picks * call.header.shape.row_bytes;
-  const i64 enough = ceil_div(usual_bytes, call.lane.spans_nodes() ? 2 * kBytesAnSm : kBytesAnSm);
-  if (enough == 1 || call.lane.spans_nodes()) sms_ = static_cast<i32>(std::clamp<i64>(enough, 1, sms_));
+  sms_ = static_cast<i32>(std::clamp<i64>(ceil_div(usual_bytes, kBytesAnSm), 1, sms_));
 }
 
 // Of the bytes for one rank. A dispatch's wait is the longer, since the counts must then be added up. Ranks

@@ -182,7 +182,7 @@ class _Buffer:
         else:
             self._check_cached(handle, topk_idx, shape, sync, expand)
             route, expand, num_sms = handle._current_route(), handle.do_expand, num_sms or handle.num_sms
-            sync = bool(handle.num_recv_tokens_per_expert_list)
+            sync = bool(handle._host_counts)
         outputs = _core.Outputs(
             transport.row_makers[sync],
             False,

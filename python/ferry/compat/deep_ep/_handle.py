@@ -36,7 +36,11 @@ class EPHandle:
         self.expert_alignment = expert_alignment
         self.num_max_tokens_per_rank = route.max_tokens
         self.num_sms = num_sms
-        self.num_recv_tokens_per_expert_list = [_route.round_up(count, expert_alignment) for count in host_counts]
+        self._host_counts = host_counts
+
+    @functools.cached_property
+    def num_recv_tokens_per_expert_list(self) -> list[int]:
+        return [_route.round_up(count, self.expert_alignment) for count in self._host_counts]
 
     @functools.cached_property
     def recv_src_metadata(self) -> torch.Tensor:
