@@ -43,6 +43,8 @@ MODELS = {
 }
 # Ranks, and whether rank 0 gets half of all picks. Of two ranks, it does anyway.
 GROUPS = ((2, False), (4, False), (4, True), (8, False), (8, True))
+# A sweep shares these out among its ranks, since DeepEP's epilogues take every SM whatever they are given.
+SMS = 128
 
 
 class Choice:
@@ -50,16 +52,16 @@ class Choice:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
-        self.tokens = [count for count in (1, 16, 128, 1024, 4096, 8192) if count <= options.most_tokens]
+        self.tokens = [count for count in options.tokens if count <= options.most_tokens]
         self.table = [self._fit(work) for work in TABLE]
         plotted = COMPACT_TRIP if options.plots else ()
         self.by_tokens = {call: self._at_each_size(Work((call,))) for call in plotted}
         self.by_sms = {call: [self._fit(Work((call,), sms=sms)) for sms in options.sms] for call in plotted}
         self.sweep = {
-            f"{name}, {ranks} ranks{', skewed' * skewed}": self._at_each_size(
-                Work(EXPANDED_TRIP, ranks, model=MODELS[name], skewed=skewed)
+            f"{name}, {ranks} ranks{', skewed' * skewed}: {call}": self._at_each_size(
+                Work((call,), ranks, sms=SMS // ranks, model=MODELS[name], skewed=skewed)
             )
-            for name, (ranks, skewed) in itertools.product(options.sweep, GROUPS)
+            for name, (ranks, skewed), call in itertools.product(options.sweep, GROUPS, COMPACT_TRIP + EXPANDED_TRIP)
             if ranks <= options.most_ranks
         }
 
@@ -92,18 +94,36 @@ def cells_of(libraries: Sequence[Library], work: Work) -> list[str]:
     return [f"{time:.1f}" if time else "did not run" for time in times] + ratios
 
 
+def print_ranges(ours: Library, other: Library, choice: Choice) -> None:
+    ratios: dict[str, dict[int, list[float]]] = {}
+    for work in itertools.chain(*choice.sweep.values()):
+        if (mine := ours.microseconds(work)) and (theirs := other.microseconds(work)):
+            row = ratios.setdefault(f"{work.ranks} ranks, {work.calls[0].split()[1]}", {})
+            row.setdefault(work.tokens, []).append(theirs / mine)
+    print("How many times as fast Ferry is, over all models, layouts and skews of the sweep.\n")
+    print_rows(
+        ["", *map(str, choice.tokens)],
+        (
+            [name, *(f"{min(row[n]):.2f} to {max(row[n]):.2f}" if n in row else "" for n in choice.tokens)]
+            for name, row in ratios.items()
+        ),
+    )
+
+
 def print_tables(libraries: Sequence[Library], choice: Choice) -> None:
     columns = [f"{library.name}, µs" for library in libraries] + ["Ferry is faster by"] * (len(libraries) - 1)
     print_rows(["Work", *columns], ([str(work), *cells_of(libraries, work)] for work in choice.table))
     if choice.sweep:
-        print(f"Expanded dispatch plus combine, by tokens a rank. {' / '.join(columns)}.\n")
+        print(f"By tokens a rank. {' / '.join(columns)}.\n")
         print_rows(
-            ["Model", *map(str, choice.tokens)],
+            ["Work", *map(str, choice.tokens)],
             (
                 [name, *(" / ".join(cells_of(libraries, work)) for work in works)]
                 for name, works in choice.sweep.items()
             ),
         )
+        for other in libraries[1:]:
+            print_ranges(libraries[0], other, choice)
     print(f"On {libraries[0].hardware}.")
 
 
@@ -138,14 +158,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--plots", type=Path, help="the folder for the plots. Default: draw none")
     parser.add_argument("--sms", type=int, nargs="+", default=[2, 4, 8, 16], help="the SM counts to plot")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 128, 1024, 4096, 8192], help="the sizes")
     parser.add_argument("--sweep", nargs="+", choices=MODELS, default=[], help="models to time at every size")
     parser.add_argument("--most-hidden", type=int, default=7168, help="a multiple of 128")
     parser.add_argument("--most-ranks", type=int, choices=(2, 4, 8), default=8)
     parser.add_argument("--most-tokens", type=int, default=8192)
     parser.add_argument("--timeout", type=int, default=300, help="the seconds that one case may take")
     options = parser.parse_args()
-    if min(options.most_hidden, options.most_tokens, options.timeout) < 1 or options.most_hidden % 128 != 0:
-        parser.error("--most-hidden must be a positive multiple of 128, and --most-tokens and --timeout positive")
+    counts = options.most_hidden, options.most_tokens, options.timeout, *options.tokens, *options.sms
+    if min(counts) < 1 or options.most_hidden % 128 != 0:
+        parser.error("every number must be positive, and --most-hidden a multiple of 128")
 
     compat = Path(ferry.__file__).parent / "compat"
     path = [part for part in os.environ.get("PYTHONPATH", "").split(os.pathsep) if part and Path(part) != compat]

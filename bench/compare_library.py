@@ -51,7 +51,8 @@ class Library:
         """A case that fails, or takes more than `seconds`, is left out."""
         cases = dict.fromkeys(case for work in works for case in self._cases_of(work))
         for ranks in sorted({case.ranks for case in cases}):
-            left = [case for case in cases if case.ranks == ranks]
+            # DeepEP's `Buffer` may hang as it closes, which the last case need not do.
+            left = sorted((case for case in cases if case.ranks == ranks), key=lambda case: case.interface != "elastic")
             while left:
                 done = self._launch(left, seconds)
                 if done == 0:
@@ -73,7 +74,11 @@ class Library:
     def _cases_of(self, work: Work) -> list[Case]:
         on_gpu = os.environ.get("FERRY_DEVICE") != "cpu"
         how = work.ranks, work.tokens, work.sms, work.graph, work.skewed, GEMM in work.calls, on_gpu
-        return [Case(name, *how, *work.model) for name in work.interfaces if name != "native" or self.name == "Ferry"]
+        return [Case(name, *how, *work.model) for name in work.interfaces if self._takes(name, work.model)]
+
+    def _takes(self, interface: Interface, model: Model) -> bool:
+        """DeepEP's combine compiles only for multiples of 256."""
+        return self.name == "Ferry" or (interface != "native" and model.hidden % 256 == 0)
 
     def _launch(self, cases: Sequence[Case], seconds: int) -> int:
         """Returns how many of them it got through."""

@@ -232,7 +232,7 @@ class Unpack {
       mover.store(places, copies, bytes.size, 0);
     }
     agent_.sync();
-    if (agent_.lane() == 0) Message::credit(agent_, frame_, message);
+    if (agent_.lane() == 0) Message::credit(frame_, message);
   }
 
   FERRY_HD void fetch(const byte* row, i32 bytes) {

@@ -162,11 +162,23 @@ struct Frame : Tables, Site {
   // Hands the `cargo` to its reader, by a flag that follows it.
   template <class Idler>
   FERRY_HD void signal(i32 rank, u64& flag, u64 value, const Cargo& cargo = {}) const {
-    // One store for both kinds of peer, so that the lanes of a warp share its fence.
+    set_flag<Idler>(rank, {&flag, value}, cargo, [](u64& word, u64 to) { store_release(word, to); });
+  }
+
+  // Sets a flag that vouches for no write: it says that the lanes have read what they needed.
+  template <class Idler, class Lanes>
+  FERRY_HD void credit(i32 rank, u64& flag, u64 value, Order order) const {
+    set_flag<Idler>(rank, {&flag, value}, {.order = order},
+                    [](u64& word, u64 to) { Lanes::credit(word, to); });
+  }
+
+ private:
+  // One store for both kinds of peer, so that the lanes of a warp share its fence.
+  template <class Idler, class Store>
+  FERRY_HD void set_flag(i32 rank, Release release, const Cargo& cargo, Store store) const {
     const bool remote = is_remote(rank);
-    Release release{&flag, value};
     if (remote) release = wrap(*lane.parcels, *lane.tickets, release, cargo);
-    store_release(*release.word, release.value);
+    store(*release.word, release.value);
     if (!remote) return Idler::wake(lane.peers[rank].window);
     add_relaxed(lane.traffic[rank].messages, u64{1});
     nudge_if_due(*lane.parcels, release.value);

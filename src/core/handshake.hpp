@@ -98,8 +98,8 @@ FERRY_HD void announce(Crew& crew, const Frame& frame, Milestone milestone, Writ
 }
 
 template <class Crew>
-FERRY_HD void announce(Crew& crew, const Frame& frame, Milestone milestone, Order order = Order::strict) {
-  announce(crew, frame, milestone, [=](WindowLayout::Notice&, i32) { return Cargo{.order = order}; });
+FERRY_HD void announce(Crew& crew, const Frame& frame, Milestone milestone) {
+  announce(crew, frame, milestone, [](WindowLayout::Notice&, i32) { return Cargo{}; });
 }
 
 // The crew has written `counts` words of counts, or the reason for a bad argument.
@@ -354,18 +354,20 @@ FERRY_HD Outcome conclude(Crew& crew, const Frame& frame, Outcome own) {
 // Ends the call: this rank will read nothing more of it, so the peers may write the next.
 template <class Crew>
 FERRY_HD void finish(Crew& crew, const Frame& frame, Outcome outcome) {
-  if (frame.lane.masks() || frame.lane.spans_nodes()) {
-    if (outcome != Outcome::ok && crew.thread() == 0) frame.lane.state->unread = frame.sequence;
-    const bool light = frame.errand.light && outcome == Outcome::ok;
-    if (light && crew.thread() == 0) frame.lane.state->light = frame.sequence;
-    announce(crew, frame, Milestone::finished, light ? Order::patient : Order::strict);
+  const bool light = frame.errand.light && outcome == Outcome::ok;
+  if (crew.thread() == 0) {
+    if (light) frame.lane.state->light = frame.sequence;
+    if (outcome != Outcome::ok) frame.lane.state->unread = frame.sequence;
+  }
+  if (frame.lane.masks()) {
+    announce(crew, frame, Milestone::finished);
   } else {
     // All that this rank wrote has had a flag of its own, so this one is the credit for the whole box.
     crew.sync();
     for (const i32 rank : by_rank(crew, frame.lane)) {
-      Crew::Lanes::credit(WindowLayout::milestone(frame.peers[rank].out, Milestone::finished),
-                          frame.sequence);
-      Crew::Idler::wake(frame.lane.peers[rank].window);
+      frame.credit<typename Crew::Idler, typename Crew::Lanes>(
+          rank, WindowLayout::milestone(frame.peers[rank].out, Milestone::finished), frame.sequence,
+          light ? Order::patient : Order::strict);
     }
   }
   if (crew.thread() == 0) frame.lane.state->sequence = frame.sequence;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <bit>
+#include <optional>
 
 #include "core/portable.hpp"
 
@@ -23,22 +24,30 @@ struct Cargo {
   bool in_ring = false;
 };
 
-// Bytes of an outbox that are ready, if any, and the flag to set behind them.
-struct alignas(32) Parcel {
-  struct Label {
-    u16 words;  // of 4 bytes. A slot, and the largest counts, have fewer than 2^16.
-    Order order;
-    bool in_ring = false;
-    u32 ticket = 0;  // its place in the queue, plus 1
-  };
-
-  const byte* data;
+// A flag to set at another node, behind its cargo.
+struct Parcel {
   u64* flag;
   u64 value;
-  u64 label;  // released last
+  Cargo cargo;
+};
 
-  FERRY_HD static u64 word_of(Label label) { return std::bit_cast<u64>(label); }
-  static Label label_of(u64 word) { return std::bit_cast<Label>(word); }
+// A parcel in the queue. The top byte of each word names the queue's lap, so the words need no order among
+// themselves, and a parcel with no cargo needs no fence.
+struct alignas(32) Envelope {
+  static constexpr u64 kContent = ~u64{0} >> 8U;  // enough for an address
+
+  struct Label {
+    u16 words;  // of 4 bytes. A slot, and the largest counts, have fewer than 2^16.
+    u16 place;  // in the queue
+    Order order;
+    bool in_ring;
+    u16 top_of_value;
+  };
+
+  u64 data;
+  u64 flag;
+  u64 value;
+  u64 label;  // stored last, and released if there is a cargo
 };
 
 struct ParcelQueue {
@@ -51,7 +60,9 @@ struct ParcelQueue {
   alignas(128) void (*rouse)(void* proxy);
   void* proxy;
   u64 batch;
-  alignas(128) Parcel parcels[kParcels];
+  alignas(128) Envelope envelopes[kParcels];
+
+  FERRY_HD static u64 lap_of(u64 place) { return (place / kParcels + 1) << 56U; }
 };
 
 // The senders' side, in the device's own memory.
@@ -74,7 +85,7 @@ FERRY_HD bool is_half_empty(ParcelQueue& queue, Tickets& tickets) {
   return load_relaxed<Scope::rank>(tickets.issued) < load_relaxed(queue.taken) + ParcelQueue::kParcels / 2;
 }
 
-// A release store that has yet to be made.
+// A store that has yet to be made.
 struct Release {
   u64* word;
   u64 value;
@@ -88,19 +99,36 @@ FERRY_HD Release wrap(ParcelQueue& queue, Tickets& tickets, Release flag, const 
     nudge(queue);
     store_release(tickets.taken, load_acquire(queue.taken));
   }
-  Parcel& entry = queue.parcels[place % ParcelQueue::kParcels];
-  entry.data = static_cast<const byte*>(cargo.data);
-  entry.flag = flag.word;
-  entry.value = flag.value;
-  return {&entry.label, Parcel::word_of({static_cast<u16>(cargo.bytes / 4), cargo.order, cargo.in_ring,
-                                         static_cast<u32>(place + 1)})};
+  const auto word = [&](auto content) {
+    return (std::bit_cast<u64>(content) & Envelope::kContent) | ParcelQueue::lap_of(place);
+  };
+  Envelope& envelope = queue.envelopes[place % ParcelQueue::kParcels];
+  store_relaxed(envelope.data, word(cargo.data));
+  store_relaxed(envelope.flag, word(flag.word));
+  store_relaxed(envelope.value, word(flag.value));
+  return {&envelope.label,
+          word(Envelope::Label{static_cast<u16>(cargo.bytes / 4), static_cast<u16>(place), cargo.order,
+                               cargo.in_ring, static_cast<u16>(flag.value >> 56U)})};
 }
 
-// Once a parcel's label has been released.
+// The parcel at `place`, once all of its words have come.
+inline std::optional<Parcel> unwrap(ParcelQueue& queue, u64 place) {
+  Envelope& envelope = queue.envelopes[place % ParcelQueue::kParcels];
+  const auto content = [&](u64& word) { return load_acquire(word) ^ ParcelQueue::lap_of(place); };
+  const Envelope taken{content(envelope.data), content(envelope.flag), content(envelope.value),
+                       content(envelope.label)};
+  if ((taken.data | taken.flag | taken.value | taken.label) > Envelope::kContent) return std::nullopt;
+  const auto label = std::bit_cast<Envelope::Label>(taken.label);
+  return Parcel{std::bit_cast<u64*>(taken.flag),
+                taken.value | u64{label.top_of_value} << 56U,
+                {std::bit_cast<const void*>(taken.data), label.words * 4, label.order, label.in_ring}};
+}
+
+// Once a parcel's label has been stored.
 FERRY_HD void nudge_if_due([[maybe_unused]] const ParcelQueue& queue, [[maybe_unused]] u64 word) {
 #ifndef __CUDA_ARCH__
-  const Parcel::Label label = Parcel::label_of(word);
-  if (label.order != Order::loose || label.ticket % queue.batch == 0) nudge(queue);
+  const auto label = std::bit_cast<Envelope::Label>(word);
+  if (label.order != Order::loose || (label.place + 1) % queue.batch == 0) nudge(queue);
 #endif
 }
 

@@ -154,7 +154,7 @@ class Legs {
   // Hands the slots back to their senders.
   FERRY_HD void release() const {
     agent_.sync();
-    for (const i32 i : by_lane(agent_, size_)) credit(agent_, frame_, legs_[i]);
+    for (const i32 i : by_lane(agent_, size_)) credit(frame_, legs_[i]);
     agent_.sync();
   }
 
@@ -169,13 +169,10 @@ class Legs {
     return true;
   }
 
-  FERRY_HD static void credit(Agent& agent, const Frame& frame, const Leg& leg) {
+  FERRY_HD static void credit(const Frame& frame, const Leg& leg) {
     if (leg.signal == nullptr) return;
-    const u64 value = flag_value(frame.sequence, leg.lap);
-    if (frame.is_remote(leg.rank))
-      return frame.signal<typename Agent::Idler>(leg.rank, *leg.signal, value, {.order = Order::loose});
-    agent.credit(*leg.signal, value);
-    Agent::Idler::wake(frame.lane.peers[leg.rank].window);
+    frame.credit<typename Agent::Idler, Agent>(leg.rank, *leg.signal, flag_value(frame.sequence, leg.lap),
+                                               Order::loose);
   }
 
  protected:

@@ -75,7 +75,7 @@ i32 Proxy::await_contact(Clock::time_point deadline) {
 void Proxy::post(u64& flag, u64 value) {
   {
     const std::lock_guard lock(mutex_);
-    from_host_.push_back({nullptr, &flag, value, core::Parcel::word_of({0, core::Order::strict})});
+    from_host_.push_back({&flag, value, {}});
     has_orders_ = true;
   }
   rouse();
@@ -163,12 +163,7 @@ void Proxy::rest() {
 
 bool Proxy::take_parcels() {
   const u64 first = taken_;
-  for (;; ++taken_) {
-    core::Parcel& parcel = queue_.parcels[taken_ % core::ParcelQueue::kParcels];
-    if (core::Parcel::label_of(core::load_acquire(parcel.label)).ticket != static_cast<u32>(taken_ + 1))
-      break;
-    route(parcel);
-  }
+  for (; const std::optional<core::Parcel> parcel = core::unwrap(queue_, taken_); ++taken_) route(*parcel);
   if (taken_ != first) core::store_release(queue_.taken, taken_);
   return taken_ != first;
 }
@@ -177,12 +172,12 @@ void Proxy::route(const core::Parcel& parcel) {
   const u64 flag = reinterpret_cast<const byte*>(parcel.flag) - outbound_;
   Line& line = lines_[flag / berth_bytes_];
   if (line.is_over()) return;
-  const core::Parcel::Label label = core::Parcel::label_of(parcel.label);
-  const byte* const data = parcel.data - (label.in_ring ? ring_shift_ : 0);
-  // A write takes a third of this. A CPU's proxy sleeps, and could not keep the time.
-  const Clock::duration patience = label.order == core::Order::patient && !wake_ ? 20us : 0us;
-  line.channel().add({label.words == 0 ? 0 : (data - outbound_) % berth_bytes_, label.words * 4U,
-                      flag % berth_bytes_, parcel.value, label.order, label.in_ring, now_ + patience});
+  const core::Cargo& cargo = parcel.cargo;
+  const byte* const data = static_cast<const byte*>(cargo.data) - (cargo.in_ring ? ring_shift_ : 0);
+  // About as long as three writes take. A CPU's proxy sleeps, and could not keep the time.
+  const Clock::duration patience = cargo.order == core::Order::patient && !wake_ ? 20us : 0us;
+  line.channel().add({cargo.bytes == 0 ? 0 : (data - outbound_) % berth_bytes_, static_cast<u32>(cargo.bytes),
+                      flag % berth_bytes_, parcel.value, cargo.order, cargo.in_ring, now_ + patience});
   attend(line);
 }
 

@@ -49,7 +49,7 @@ def test_the_comparison_runs_every_row_and_draws_its_plots(tmp_path):
     assert done.returncode == 0, done.stderr
     rows = [line.split("|") for line in done.stdout.splitlines() if " SMs" in line or "deepseek-v3" in line]
     times = [float(row[2]) for row in rows if "GEMM" not in row[1]]
-    assert len(times) == 10 + 3
+    assert len(times) == 10 + 3 * 4
     assert min(times) > 0
     assert ["Ferry, compact combine" in plot.read_text() for plot in tmp_path.glob("*.svg")] == [True, True]
 

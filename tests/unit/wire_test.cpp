@@ -134,6 +134,31 @@ TEST(Channel, TurnsDownWhatLiesOutsideItsBox) {
               ThrowsMessage<SystemError>(HasSubstr("batch 8")));
 }
 
+// A GPU's stores may reach the host in any order, and over what an earlier lap has left.
+TEST(Parcel, IsTakenOnlyWhenEachOfItsWordsHasCome) {
+  const auto queue = std::make_unique<core::ParcelQueue>();
+  std::array<u64, 2> flags{};
+  core::Envelope& envelope = queue->envelopes[5];
+  for (u64 lap = 0; lap < 600; ++lap) {
+    const u64 place = lap * core::ParcelQueue::kParcels + 5;
+    const u64 value = ~lap << 52U | lap;
+    const core::Envelope old = envelope;
+    core::Tickets tickets{.issued = place, .taken = place};
+    const core::Release label =
+        core::wrap(*queue, tickets, {&flags.at(lap % 2), value}, {&flags, 8, core::Order::patient, true});
+    *label.word = label.value;
+    for (u64 core::Envelope::* const late :
+         {&core::Envelope::data, &core::Envelope::flag, &core::Envelope::value, &core::Envelope::label}) {
+      const u64 word = std::exchange(envelope.*late, old.*late);
+      ASSERT_FALSE(core::unwrap(*queue, place).has_value());
+      envelope.*late = word;
+    }
+    const auto [flag, taken, cargo] = core::unwrap(*queue, place).value_or(core::Parcel{});
+    ASSERT_EQ(std::tuple(flag, taken, cargo.data, cargo.bytes, cargo.order, cargo.in_ring),
+              std::tuple(&flags.at(lap % 2), value, &flags, 8, core::Order::patient, true));
+  }
+}
+
 // The write is larger than a socket holds, so it is still under way when its sender is replaced.
 TEST(Endpoint, AWriteThatHasBegunDoesNotEndInABerthThatHasANewTenant) {
   constexpr u32 kBytes = 64 << 20;
