@@ -72,8 +72,8 @@ struct GroupOptions {
   std::string provider = {};
   /// Default: FERRY_INTERFACE, or else the provider's nearest to the GPU.
   std::string interface = {};
-  /// Whether rows go between a card and the GPU's memory, where they can. Default: yes, unless
-  /// FERRY_GPU_DIRECT is 0.
+  /// Whether rows go between a card and the GPU's memory where they can, in a group that does not mask.
+  /// Default: yes, unless FERRY_GPU_DIRECT is 0.
   std::optional<bool> gpu_direct = std::nullopt;
   /// False: fail rather than go through the host's memory, where GPUs cannot reach each other's, or a card
   /// that offers `gpu_direct` cannot reach this one's.

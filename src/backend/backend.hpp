@@ -64,6 +64,8 @@ class Backend {
   [[nodiscard]] virtual Hardware hardware() const = 0;
   // As sysfs writes it. Empty for a CPU.
   [[nodiscard]] virtual std::string pci_address() const { return {}; }
+  // While it is held, what another library asks of CUDA on this thread goes to this device.
+  [[nodiscard]] virtual std::shared_ptr<void> make_current() const { return nullptr; }
   // Fastest first. The first is the device's own memory.
   [[nodiscard]] virtual std::vector<Link> links() const = 0;
   [[nodiscard]] virtual Capacity capacity(Link link, i32 sharing) const = 0;

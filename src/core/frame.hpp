@@ -74,7 +74,7 @@ struct alignas(Letter) Peer {
   Way way_out;
   bool absent;  // masked before its header was taken
   bool remote;
-  bool ready;  // it had finished the call before when the launch began
+  bool ready;  // when the launch began, it was done with the places that this call writes
 };
 
 // A crew's own memory.
@@ -131,8 +131,8 @@ struct Site {
 
 struct Frame : Tables, Site {
   bool leads;  // it is that of crew 0
-  // And is light itself. Every rank has published a header in that call, and so was done with the one before
-  // it, whose places this call takes.
+  // This call and the last are light, and that went well. Every rank published a header in it, and so was
+  // done with the one before, whose places this call takes.
   bool follows_light_call;
 
   [[nodiscard]] FERRY_HD bool present(i32 rank) const { return !lane.masks() || !peers[rank].absent; }

@@ -52,8 +52,8 @@ FERRY_HD void record_start(Crew& crew, const Frame& frame, i32 tokens = 0) {
     frame.lane.state->log.start(frame.sequence, frame.errand.operation, tokens, Crew::Idler::now_ns());
 }
 
-// Headers and rings are written once a call, so no one may touch a peer's until it has read the last call's.
-// A barrier. False: this rank has halted.
+// No one may write a header or a ring until the peer has read what lay there: that of the last call, unless
+// both are light. A barrier. False: this rank has halted.
 template <class Crew>
 FERRY_HD bool await_previous_call(Crew& crew, const Frame& frame) {
   const u64 last = frame.sequence - 1;

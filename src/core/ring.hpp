@@ -86,7 +86,7 @@ struct Slot {
 FERRY_HD Leg outgoing(const Frame& frame, const Format& format, const Track& track, u32 message) {
   const WindowLayout& layout = frame.lane.layout;
   auto [leg, slot] = Slot(frame, format.ring(track.way), track, track.out, message);
-  // The first lap needs no credit: the peer has finished the lane's previous call.
+  // The first lap needs no credit: see `await_previous_call`.
   leg.gate = leg.lap == 0 ? nullptr : layout.freed(track.in, slot);
   leg.signal = layout.filled(track.out, slot);
   leg.reuse = track.way == Way::direct ? Reuse::none : Reuse::soon;

@@ -54,6 +54,10 @@ class CudaBackend final : public backend::Backend {
                        properties_.pciDeviceID);
   }
 
+  [[nodiscard]] std::shared_ptr<void> make_current() const override {
+    return std::make_shared<OnDevice>(ordinal_);
+  }
+
   [[nodiscard]] std::vector<Link> links() const override { return {Link::gpu_peer, Link::pinned_host}; }
 
   [[nodiscard]] backend::Capacity capacity(Link link, i32 sharing) const override {

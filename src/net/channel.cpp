@@ -60,7 +60,10 @@ class Sheet {
 }  // namespace
 
 void Channel::add(const Item& item) {
-  due_ = items_.empty() ? item.due : std::min(due_, item.due);
+  // A header waits for its rows, unless they have overtaken it.
+  const bool overtaken = std::exchange(after_rows_, item.in_ring) && item.bytes > 0;
+  const Clock::time_point due = overtaken ? Clock::time_point() : item.due;
+  due_ = items_.empty() ? due : std::min(due_, due);
   if (item.order == core::Order::loose) {
     // A GPU's warps fill a ring out of order. Credits go first, and then the slots by lap and place.
     const auto turn = [](const Item& of) { return std::tuple(of.bytes != 0, of.value, of.flag); };

@@ -136,8 +136,9 @@ class Channel {
 
   std::deque<Item> items_;
   Clock::time_point due_;                                       // the earliest of theirs
-  std::size_t settled_ = 0;                                     // of those, up to the last strict one
-  std::array<std::vector<Item>, Berth::kBatches> unconfirmed_;  // the strict ones of each batch
+  std::size_t settled_ = 0;                                     // of those, up to the last that is not loose
+  std::array<std::vector<Item>, Berth::kBatches> unconfirmed_;  // those of each batch that are not
+  bool after_rows_ = false;                                     // the last item lay in a ring
   std::deque<Write> writes_;
   std::vector<Run> runs_;
   std::optional<Immediate::Kind> word_due_;

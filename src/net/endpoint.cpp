@@ -26,7 +26,7 @@ void Endpoint::open(Owned<Object>& object, std::string_view action, Open functio
 
 Endpoint::Endpoint(Card card, Waiting waiting, i32 ranks, std::size_t remotes, std::span<byte> porch,
                    std::span<byte> outbound)
-    : card_(std::move(card)), peers_(ranks), aliases_(2 * peers_.size()), exposed_(2 * peers_.size()) {
+    : card_(std::move(card)), peers_(ranks), aliases_(ranks), berths_(ranks) {
   fi_info& info = *card_.info;
   most_in_flight_ = std::clamp<std::size_t>(info.tx_attr->size / remotes, 2, 64);
   if (((info.mode | info.rx_attr->mode) & FI_RX_CQ_DATA) != 0)
@@ -95,14 +95,11 @@ Entrance Endpoint::register_memory(Owned<fid_mr>& region, std::span<byte> memory
   return {by_address ? reinterpret_cast<std::uintptr_t>(memory.data()) : 0, fi_mr_key(region.get())};
 }
 
-void Endpoint::take_rings(std::span<byte> memory, std::optional<int> gpu) try {
+void Endpoint::take_rings(std::span<byte> memory, std::optional<int> gpu) {
   rings_ = memory;
   gpu_ = gpu;
+  rings_of_ranks_.resize(peers_.size());
   register_memory(outbound_rings_, memory.subspan(memory.size() / 2), FI_WRITE);
-} catch (const SystemError&) {
-  rings_ = {};
-  outbound_rings_.reset();
-  throw;
 }
 
 bool Endpoint::is_of_rings(const byte* address) const {
@@ -113,14 +110,10 @@ bool Endpoint::is_of_rings(const byte* address) const {
 // A new key stops the old holder's next write, but tcp would finish one that it has begun.
 // The old registration is closed after the new one is made, so that a card cannot give it the same key.
 Entrance Endpoint::expose(i32 rank, std::span<byte> memory) {
-  const bool rings = is_of_rings(memory.data());
-  const std::size_t index = 2 * static_cast<std::size_t>(rank) + (rings ? 1 : 0);
-  if (!rings || !gpu_) {
-    std::forward_list<os::Alias>& aliases = aliases_[index];
-    if (!aliases.empty()) aliases.front().cut_off();
-    memory = aliases.emplace_front(memory).memory();
-  }
-  return register_memory(exposed_[index], memory, FI_REMOTE_WRITE);
+  if (is_of_rings(memory.data())) return register_memory(rings_of_ranks_[rank], memory, FI_REMOTE_WRITE);
+  std::forward_list<os::Alias>& aliases = aliases_[rank];
+  if (!aliases.empty()) aliases.front().cut_off();
+  return register_memory(berths_[rank], aliases.emplace_front(memory).memory(), FI_REMOTE_WRITE);
 }
 
 ssize_t Endpoint::post_receives() {

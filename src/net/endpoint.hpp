@@ -21,8 +21,8 @@ class Endpoint final : public Wire {
   Endpoint(Card card, Waiting waiting, i32 ranks, std::size_t remotes, std::span<byte> porch,
            std::span<byte> outbound);
 
-  // The rings lie apart from the berths, those for writing in the second half of `memory`. That is of `gpu`,
-  // or else shared memory of the host. Throws `SystemError` if the card cannot reach it, and stays as it was.
+  // The rings lie apart from the berths, the outbound ones in the second half of `memory`. That is of `gpu`,
+  // or else of the host. Throws `SystemError` if the card cannot reach it.
   void take_rings(std::span<byte> memory, std::optional<int> gpu);
 
   [[nodiscard]] const Address& address() const override { return address_; }
@@ -85,13 +85,14 @@ class Endpoint final : public Wire {
   int queue_descriptor_ = -1;
 
   // In the order in which they must outlive each other.
-  std::vector<std::forward_list<os::Alias>> aliases_;  // as `exposed_`, the latest first
+  std::vector<std::forward_list<os::Alias>> aliases_;  // of each berth, the latest first
   Owned<fid_fabric> fabric_;
   Owned<fid_domain> domain_;
   Owned<fid_cq> queue_;
   Owned<fid_av> addresses_;
   Owned<fid_mr> porch_;
-  std::vector<Owned<fid_mr>> exposed_;  // each rank's berth, and then its rings
+  std::vector<Owned<fid_mr>> berths_;
+  std::vector<Owned<fid_mr>> rings_of_ranks_;
   Owned<fid_mr> outbound_;
   Owned<fid_mr> outbound_rings_;
   Owned<fid_mr> received_;

@@ -46,9 +46,14 @@ Proxy::Proxy(i32 rank, std::unique_ptr<Wire> wire, const std::vector<Remote>& re
   queue_.batch = std::min<u64>(64 * remotes.size(), core::ParcelQueue::kParcels / 4);
 }
 
-void Proxy::start(std::span<const Address> addresses) {
+void Proxy::start(std::span<const Address> addresses,
+                  const std::function<std::shared_ptr<void>()>& on_device) {
+  const std::shared_ptr<void> held = on_device();
   for (Line& line : lines_) line.meet(addresses[line.rank()]);
-  thread_ = std::thread(&Proxy::serve, this);
+  thread_ = std::thread([this, on_device] {
+    const std::shared_ptr<void> held_by_thread = on_device();
+    serve();
+  });
 }
 
 Proxy::~Proxy() {

@@ -30,8 +30,8 @@ class Proxy {
   // Flushes first.
   ~Proxy();
 
-  // With every rank's address.
-  void start(std::span<const Address> addresses);
+  // With every rank's address. Whichever thread uses the wire holds what `on_device` returns.
+  void start(std::span<const Address> addresses, const std::function<std::shared_ptr<void>()>& on_device);
   // Returns a rank that has not been heard from by the deadline, or -1.
   [[nodiscard]] i32 await_contact(Clock::time_point deadline);
   // For the host. It comes after the parcels of the launches that have ended.

@@ -38,8 +38,8 @@ class Wire {
   [[nodiscard]] virtual const Address& address() const = 0;
   // Writes to `rank` go there from now on, and the fate of earlier ones is forgotten.
   virtual void connect(i32 rank, const Address& address) = 0;
-  // Lets one rank write its berth, or its rings where they lie apart. No more bytes land there from whoever
-  // had that rank before, though an immediate may.
+  // Lets one rank write its berth, or its rings where they lie apart. No more bytes land in a berth from
+  // whoever had that rank before, though an immediate may.
   virtual Entrance expose(i32 rank, std::span<byte> memory) = 0;
 
   [[nodiscard]] virtual u64 max_write_bytes() const = 0;

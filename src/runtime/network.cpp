@@ -78,21 +78,22 @@ net::Channel::Hooks hooks_of(const core::WindowLayout& layout, i32 ranks) {
 
 Network::Network(i32 rank, const Roster& roster, backend::Backend& backend, const core::WindowLayout& layout,
                  byte* window, const GroupOptions& options)
-    : rank_(rank), roster_(roster) {
-  using Waiting = net::Endpoint::Waiting;
+    : rank_(rank), roster_(roster), backend_(backend) {
   const bool on_cpu = options.device == Device::cpu;
   try {
-    net::Card card = net::choose(net::cards(), {options.provider, options.interface, backend.pci_address(),
-                                                roster.on_one_machine(), roster.place_of(rank_)});
+    const std::shared_ptr<void> on_device = backend.make_current();
+    const net::Card card =
+        net::choose(net::cards(), {options.provider, options.interface, backend.pci_address(),
+                                   roster.on_one_machine(), roster.place_of(rank_)});
     card_ = {card.provider, card.interface, card.pci};
-    const bool gpu_direct = !on_cpu && options.gpu_direct.value_or(true) && card.info_for_gpus;
-    if (gpu_direct) card.info = card.info_for_gpus;
-    const std::span<byte> berths = make_berths(backend, layout.box_bytes() * options.lanes);
-    auto endpoint = std::make_unique<net::Endpoint>(
-        card, on_cpu ? Waiting::sleeps : Waiting::polls, roster.ranks(), remotes_.size(),
-        std::as_writable_bytes(porch()), berths.subspan(berths.size() / 2));
-    if (gpu_direct || options.force_gpu_direct) move_rings(*endpoint, berths, backend, options);
-    std::unique_ptr<net::Wire> wire = std::move(endpoint);
+    make_berths(layout.box_bytes() * options.lanes);
+    // A card may keep the key of a GPU's memory valid, so a rank that has been replaced could still write
+    // there.
+    const bool gpu_direct =
+        options.on_loss != OnLoss::mask &&
+        (options.force_gpu_direct || (!on_cpu && options.gpu_direct.value_or(true) && card.info_for_gpus));
+    std::unique_ptr<net::Wire> wire = gpu_direct ? open_with_gpu_direct(card, options) : nullptr;
+    if (!wire) wire = open(card, options);
     introduction_ = {wire->address(), Text<32>(card.info->fabric_attr->prov_name)};
     if (options.force_reordering) wire = std::make_unique<net::Shuffle>(std::move(wire), rank_);
     std::function<void()> wake;
@@ -122,7 +123,7 @@ void Network::check_providers(std::span<const Introduction> peers) const {
 void Network::start(std::span<const Introduction> peers) {
   std::vector<net::Address> addresses(peers.size());
   std::ranges::transform(peers, addresses.begin(), &Introduction::address);
-  proxy_->start(addresses);
+  proxy_->start(addresses, [this] { return backend_.make_current(); });
 }
 
 void Network::await_contact(std::chrono::milliseconds patience) {
@@ -139,12 +140,12 @@ std::span<net::Greeting> Network::porch() const {
 }
 
 // The memory holds the queue, the porch, the inbound berths and the outbound.
-std::span<byte> Network::make_berths(backend::Backend& backend, u64 box_bytes) {
+void Network::make_berths(u64 box_bytes) {
   const u64 berth_bytes = net::Berth::bytes(box_bytes);
   const u64 half = round_up((roster_.ranks() - roster_.neighbors(rank_)) * berth_bytes, kPage);
   const u64 start = round_up<u64>(sizeof(core::ParcelQueue) + roster_.ranks() * sizeof(net::Greeting), kPage);
   bytes_ = round_up(start + 2 * half, backend::kGranule);
-  memory_ = backend.reserve_on_host(bytes_);
+  memory_ = backend_.reserve_on_host(bytes_);
   memory_->back(0, bytes_);
 
   byte* const inbound = memory_->base() + start;
@@ -153,32 +154,46 @@ std::span<byte> Network::make_berths(backend::Backend& backend, u64 box_bytes) {
     byte* const in = inbound + remotes_.size() * berth_bytes;
     remotes_.push_back({rank, {in, in + half, box_bytes}});
   }
-  return {inbound, 2 * half};
+  berths_ = {inbound, 2 * half};
 }
 
-// Flags, headers and manifests stay with the host, since the proxy reads and writes them.
-void Network::move_rings(net::Endpoint& endpoint, std::span<byte> berths, backend::Backend& backend,
-                         const GroupOptions& options) try {
-  const std::size_t bytes = round_up(berths.size(), backend::kGranule);
+std::unique_ptr<net::Endpoint> Network::open(const net::Card& card, const GroupOptions& options) const {
+  using Waiting = net::Endpoint::Waiting;
+  return std::make_unique<net::Endpoint>(
+      card, options.device == Device::cpu ? Waiting::sleeps : Waiting::polls, roster_.ranks(),
+      remotes_.size(), std::as_writable_bytes(porch()), berths_.subspan(berths_.size() / 2));
+}
+
+// Only the rings move. The proxy itself reads and writes flags, headers and manifests.
+std::unique_ptr<net::Endpoint> Network::open_with_gpu_direct(net::Card card,
+                                                             const GroupOptions& options) try {
+  const std::size_t bytes = round_up(berths_.size(), backend::kGranule);
+  std::shared_ptr<byte> rings;
+  std::optional<int> gpu;
   if (options.force_gpu_direct) {
-    const std::shared_ptr<backend::Region> region = backend.reserve_on_host(bytes);
+    const std::shared_ptr<backend::Region> region = backend_.reserve_on_host(bytes);
     region->back(0, bytes);
-    rings_ = {region, region->base()};
+    rings = {region, region->base()};
   } else {
-    rings_ = backend.allocate_for_card(bytes);
+    rings = backend_.allocate_for_card(bytes);
+    gpu = options.cuda_device;
+    card.info = card.info_for_gpus;
   }
-  endpoint.take_rings({rings_.get(), berths.size()},
-                      options.force_gpu_direct ? std::nullopt : std::optional(options.cuda_device));
+  std::unique_ptr<net::Endpoint> endpoint = open(card, options);
+  endpoint->take_rings({rings.get(), berths_.size()}, gpu);
+
+  rings_ = rings;
   const i64 shift =
-      reinterpret_cast<std::intptr_t>(rings_.get()) - reinterpret_cast<std::intptr_t>(berths.data());
+      reinterpret_cast<std::intptr_t>(rings.get()) - reinterpret_cast<std::intptr_t>(berths_.data());
   for (net::Proxy::Remote& remote : remotes_) remote.berth.ring_shift = shift;
   bytes_ += bytes;
   card_.gpu_direct = true;
+  return endpoint;
 } catch (const SystemError& error) {
   if (!options.allow_slower_link) throw;
-  rings_.reset();
   options.log(
       fmt::format("ferry: rank {}: rows for other nodes go through host memory ({})", rank_, error.what()));
+  return nullptr;
 }
 
 void Network::flush(std::chrono::milliseconds patience) {

@@ -39,16 +39,19 @@ class Network {
   [[nodiscard]] const NetworkCard& card() const { return card_; }
 
  private:
-  // Returns them: the inbound half, and then the outbound.
-  std::span<byte> make_berths(backend::Backend& backend, u64 box_bytes);
-  void move_rings(net::Endpoint& endpoint, std::span<byte> berths, backend::Backend& backend,
-                  const GroupOptions& options);
+  void make_berths(u64 box_bytes);
+  [[nodiscard]] std::unique_ptr<net::Endpoint> open(const net::Card& card, const GroupOptions& options) const;
+  // Null, once it has logged why, if the card cannot reach the GPU's memory after all.
+  [[nodiscard]] std::unique_ptr<net::Endpoint> open_with_gpu_direct(net::Card card,
+                                                                    const GroupOptions& options);
   [[nodiscard]] std::span<net::Greeting> porch() const;
 
   i32 rank_;
   const Roster& roster_;
+  backend::Backend& backend_;
   Introduction introduction_;
   std::shared_ptr<backend::Region> memory_;
+  std::span<byte> berths_;       // the inbound half, and then the outbound
   std::shared_ptr<byte> rings_;  // laid out as the berths are, if the card reaches the GPU's memory
   std::size_t bytes_ = 0;
   std::vector<net::Proxy::Remote> remotes_;

@@ -97,6 +97,11 @@ TEST(Channel, AnItemWaitsUntilItIsDueOrAnotherIs) {
   sender.land(0, receiver);
   EXPECT_EQ(receiver.flag(), 2);
   EXPECT_EQ(receiver.in[8], byte{1});
+
+  sender.channel.add({256, 16, 16, 1, core::Order::loose, true});
+  EXPECT_TRUE(sender.channel.send(sender));
+  sender.channel.add({.offset = 128, .bytes = 16, .flag = 24, .value = 1, .due = Clock::time_point::max()});
+  EXPECT_TRUE(sender.channel.send(sender)) << "a header waits for rows that have left";
 }
 
 // A proxy cannot copy to or from a GPU's memory, so however small a row is, it never rides in a manifest.
