@@ -175,7 +175,11 @@ Geometry geometry_of(const core::CombineCall& call, Resources resources) {
       repliers(room, all_warps, share_of_block(call, call.most_received, resources.blocks, kMaxSummers));
   shift_of(geometry, Duty::receive).receivers = gatherers(
       room, all_warps, 3, share_of_block(call, call.header.tokens, resources.blocks, kMaxGatherers));
-  const Teams senders = repliers(presums ? room * 7 / 10 : room / 2, all_warps * 2 / 3, kMaxSummers);
+  // Where few tokens have two rows on one rank, there is little to sum, and each warp may as well send.
+  const bool seldom_sums = !call.row_weights && 2 * shape.picks <= call.lane.ranks;
+  const i32 sending_warps = all_warps * 2 / 3;
+  const Teams senders =
+      repliers(presums ? room * 7 / 10 : room / 2, sending_warps, seldom_sums ? sending_warps : kMaxSummers);
   // Beside senders, a gatherer takes a token in one round where it can, and so frees its slots soonest. Where
   // blocks are short, more gatherers take up to three.
   constexpr i32 kRowsInOneRound = 6;
