@@ -55,14 +55,13 @@ void Turn::spare_sms(const core::Call& call, i64 max_tokens) {
   sms_ = static_cast<i32>(std::clamp<i64>(ceil_div(usual_bytes, kBytesAnSm), 1, sms_));
 }
 
-// Of the bytes for one rank. A dispatch's wait is the longer, since the counts must then be added up, and
-// longer still if the host is to size the outputs. Ranks that may relay all need the same answer.
+// Of the bytes for one rank. A dispatch's wait is the longer, since the counts must then be added up. Ranks
+// that may relay all need the same answer.
 i64 Turn::cheaper_than_waiting(const core::Call& call) const {
   constexpr i64 kLeast = 128 << 10;
   constexpr i64 kMost = 1 << 20;
   if (call.header.shape.operation == core::Operation::combine || call.lane.relays()) return kLeast;
-  const i64 waits = call.header.offer_follows ? 8 : 1;
-  return std::clamp(waits * sms_ * engine_.capacity().ahead_bytes, kLeast, waits * kMost);
+  return std::clamp(sms_ * engine_.capacity().ahead_bytes, kLeast, kMost);
 }
 
 bool Turn::sends_ahead(const core::Call& call, i64 messages, bool in_place) {
