@@ -82,17 +82,22 @@ TEST_P(Suite, ARankWhoseProxyStandsStillMasksNoOther) {
 // Rank 2 shares a node with rank 1. As one that is killed while it holds a GPU, it loses its connections a
 // while before it is gone.
 void with_slow_death(Device device, OnLoss on_loss, const std::function<void(Rank&, Group&)>& body) {
+  const auto dying = shared_with_ranks<std::atomic<bool>>();
   EXPECT_TRUE(Cast(3, 0).run(device, 2, [&](Rank& r) {
     r.options.node = r.rank == 0 ? "west" : "east";
     r.options.on_loss = on_loss;
     std::optional<Group> group = r.group();
     r.barrier();
-    if (r.rank != 2) return body(r, *group);
+    if (r.rank != 2) {
+      wait_until([&] { return dying->load(); });  // While it closes its group, it is rightly called alive.
+      return body(r, *group);
+    }
     group.reset();
     std::thread([] {
       std::this_thread::sleep_for(1s);
       ::kill(::getpid(), SIGKILL);
     }).detach();
+    *dying = true;
     if (on_loss == OnLoss::mask) ::syscall(SYS_exit, 0);  // of this thread alone
     for (;;) ::pause();
   }));
