@@ -84,7 +84,8 @@ struct GroupOptions {
   bool force_host_windows = false;   ///< Takes the path of GPUs without peer access.
   bool force_vector_copies = false;  ///< Takes the path of GPUs without bulk copies.
   bool force_reordering = false;     ///< Delays each write to another node by a random time.
-  bool force_gpu_direct = false;  ///< Takes that path with any card, and host memory in place of the GPU's.
+  /// Takes the path of `gpu_direct` with any card, and host memory in place of the GPU's.
+  bool force_gpu_direct = false;
   /// Where a timeout leaves a dump of the flight recorder. Default: nowhere.
   std::filesystem::path dump_directory = {};
   /// Takes each line of the log. Default: standard error.

@@ -90,9 +90,14 @@ struct Tables {
       : peers(reinterpret_cast<Peer*>(memory)),
         letters(reinterpret_cast<byte*>(peers + ranks)),
         letter_bytes(bytes_of_copy(ranks, experts)),
-        starts(reinterpret_cast<i32*>(letters + ranks * letter_bytes)),
+        starts(reinterpret_cast<i32*>(copy_of_letter(ranks))),
         lower(starts + experts + 1),
         totals(lower + experts) {}
+
+  [[nodiscard]] FERRY_HD Letter* copy_of_letter(i32 rank) const {
+    const i32 offset = rank * letter_bytes;
+    return reinterpret_cast<Letter*>(letters + offset);
+  }
 
   static constexpr i32 bytes(i32 ranks, i32 experts, i32 local_experts) {
     return round_up(ranks * (i32{sizeof(Peer)} + bytes_of_copy(ranks, experts)) +

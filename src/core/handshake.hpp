@@ -20,9 +20,8 @@ FERRY_HD Frame enter(Crew& crew, const Lane& lane, Errand errand, i32 experts) {
     const bool halted = is_halted(lane);
     frame.peers[rank].in = lane.inbox(rank);
     frame.peers[rank].out = lane.outbox(rank);
-    frame.peers[rank].letter = frame.letter_bytes == 0
-                                   ? &frame.notice(rank).letter
-                                   : reinterpret_cast<Letter*>(frame.letters + rank * frame.letter_bytes);
+    frame.peers[rank].letter =
+        frame.letter_bytes == 0 ? &frame.notice(rank).letter : frame.copy_of_letter(rank);
     if (lane.spans_nodes()) frame.peers[rank].remote = lane.is_remote(rank);
     if (lane.relays()) frame.peers[rank].gateway = frame.peers[rank].forwarder = kNoRank;
     frame.peers[rank].pool = lane.peers[rank].pool;

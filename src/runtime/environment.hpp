@@ -14,12 +14,13 @@ inline std::string given_or_set(std::string_view given, const char* variable) {
   return std::string(given.empty() && text != nullptr ? text : given);
 }
 
-inline std::optional<bool> switch_of(const char* variable) {
-  const std::string text = given_or_set({}, variable);
-  if (text.empty()) return std::nullopt;
-  if (text != "0" && text != "1" && text != "false" && text != "true")
-    throw InvalidArgument("ferry: " + std::string(variable) + " is '" + text + "'; expected 0 or 1");
-  return text == "1" || text == "true";
+// Throws if the variable is malformed, so call it where the peers will hear of that.
+inline bool gpu_direct_of(std::optional<bool> given) {
+  if (given) return *given;
+  const std::string text = given_or_set({}, "FERRY_GPU_DIRECT");
+  if (text == "0" || text == "false") return false;
+  if (text.empty() || text == "1" || text == "true") return true;
+  throw InvalidArgument("FERRY_GPU_DIRECT is '" + text + "'; expected 0 or 1");
 }
 
 inline std::string token_of(std::string_view given) { return given_or_set(given, "FERRY_TOKEN"); }
@@ -28,7 +29,6 @@ inline GroupOptions with_environment(GroupOptions options) {
   options.node = given_or_set(options.node, "FERRY_NODE");
   options.provider = given_or_set(options.provider, "FERRY_PROVIDER");
   options.interface = given_or_set(options.interface, "FERRY_INTERFACE");
-  if (!options.gpu_direct) options.gpu_direct = switch_of("FERRY_GPU_DIRECT");
   return options;
 }
 

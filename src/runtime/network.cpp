@@ -4,6 +4,7 @@
 
 #include "cpu/idler.hpp"
 #include "net/shuffle.hpp"
+#include "runtime/environment.hpp"
 #include "runtime/routes.hpp"
 
 namespace ferry {
@@ -80,6 +81,7 @@ Network::Network(i32 rank, const Roster& roster, backend::Backend& backend, cons
                  byte* window, const GroupOptions& options)
     : rank_(rank), roster_(roster), backend_(backend) {
   const bool on_cpu = options.device == Device::cpu;
+  const bool wanted = gpu_direct_of(options.gpu_direct);
   try {
     const std::shared_ptr<void> on_device = backend.make_current();
     const net::Card card =
@@ -89,9 +91,8 @@ Network::Network(i32 rank, const Roster& roster, backend::Backend& backend, cons
     make_berths(layout.box_bytes() * options.lanes);
     // A card may keep the key of a GPU's memory valid, so a rank that has been replaced could still write
     // there.
-    const bool gpu_direct =
-        options.on_loss != OnLoss::mask &&
-        (options.force_gpu_direct || (!on_cpu && options.gpu_direct.value_or(true) && card.info_for_gpus));
+    const bool gpu_direct = options.on_loss != OnLoss::mask &&
+                            (options.force_gpu_direct || (!on_cpu && wanted && card.info_for_gpus));
     std::unique_ptr<net::Wire> wire = gpu_direct ? open_with_gpu_direct(card, options) : nullptr;
     if (!wire) wire = open(card, options);
     introduction_ = {wire->address(), Text<32>(card.info->fabric_attr->prov_name)};

@@ -31,6 +31,9 @@ class UnreachableRegion final : public backend::HostRegion {
 // Like GPUs that cannot map each other's memory. It runs no calls.
 class IsolatedBackend final : public backend::Backend {
  public:
+  // It has no memory for that one of its regions on the host, counting from 1.
+  explicit IsolatedBackend(int refused = 0) : until_refusal_(refused) {}
+
   [[nodiscard]] backend::Hardware hardware() const override { return {}; }
   [[nodiscard]] std::vector<Link> links() const override { return {Link::gpu_peer, Link::pinned_host}; }
   [[nodiscard]] backend::Capacity capacity(Link, i32) const override { return {1, 1, 1}; }
@@ -38,6 +41,7 @@ class IsolatedBackend final : public backend::Backend {
     return link == Link::gpu_peer ? std::make_shared<UnreachableRegion>(bytes) : reserve_on_host(bytes);
   }
   std::shared_ptr<backend::Region> reserve_on_host(std::size_t bytes) override {
+    if (--until_refusal_ == 0) throw SystemError("no memory for a card");
     return std::make_shared<backend::HostRegion>(bytes);
   }
   void copy(void* to, const void* from, std::size_t bytes) override { std::memcpy(to, from, bytes); }
@@ -54,6 +58,9 @@ class IsolatedBackend final : public backend::Backend {
   void wait(Stream, u32&) override {}
   void wait_for_calls() override {}
   void wait_for_device() override {}
+
+ private:
+  int until_refusal_;
 };
 
 std::unique_ptr<backend::Backend> isolated(const GroupOptions& /*options*/) {
@@ -92,6 +99,41 @@ TEST(SetUp, AskingForAGpuThatIsNotThereFailsOnEveryRank) {
                                .cuda_device = 4000};
     EXPECT_THAT([&] { const Group group(membership, options); },
                 testing::ThrowsMessage<Error>(HasSubstr("failed on rank 1")));
+  });
+}
+
+// Rank 1 gets its berths, but no rings beside them.
+TEST(SetUp, GpuDirectFallsBackOnHostMemoryUnlessThatIsForbidden) {
+  on_two_processes([](const Membership& membership) {
+    const bool fails = membership.rank == 1;
+    const auto backend = [&](const GroupOptions&) {
+      return std::make_unique<IsolatedBackend>(fails ? 2 : 0);
+    };
+    std::string log;
+    GroupOptions options{.node = harness::node_of(membership.rank, 1),
+                         .force_gpu_direct = true,
+                         .log = [&](std::string_view line) { log += line; }};
+    {
+      const Engine engine(membership, options, backend);
+      EXPECT_EQ(engine.network_card().value_or(NetworkCard{}).gpu_direct, !fails);
+      EXPECT_EQ(engine.lane(0).ring_shift == 0, fails);
+    }
+    EXPECT_EQ(log, fails ? "ferry: rank 1: rows for other nodes go through host memory (no memory for a card)"
+                         : "");
+    options.allow_slower_link = false;
+    EXPECT_THAT(
+        [&] { const Engine engine(membership, options, backend); },
+        testing::ThrowsMessage<SystemError>(HasSubstr("failed on rank 1: on node-1, no memory for a card")));
+  });
+}
+
+TEST(SetUp, EveryRankHearsOfAMalformedSwitch) {
+  on_two_processes([](const Membership& membership) {
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): one thread so far
+    ::setenv("FERRY_GPU_DIRECT", membership.rank == 1 ? "maybe" : "0", 1);
+    EXPECT_THAT(
+        [&] { const Engine engine(membership, {.node = harness::node_of(membership.rank, 1)}, isolated); },
+        testing::ThrowsMessage<InvalidArgument>(HasSubstr("on rank 1: FERRY_GPU_DIRECT is 'maybe'")));
   });
 }
 
