@@ -79,6 +79,43 @@ TEST_P(Suite, ARankWhoseProxyStandsStillMasksNoOther) {
   });
 }
 
+// Rank 2 enters an era twice, and the others' headers are there by then. So it could end a call, and say so,
+// before its proxy has passed on that it has ended none.
+TEST_P(Suite, WhatARejoinSaysIsNotOvertakenByTheNextCall) {
+  SKIP_IF_NODES_ARE_SET();
+  if (GetParam().ranks == harness::Ranks::threads) GTEST_SKIP() << "it needs a process for each proxy";
+  run(3, [](Rank& r) {
+    r.options.node = r.rank < 2 ? "west" : "east";
+    Group group = masking_group(r);
+    const auto rejoin = [&] { group.rejoin(std::array{2}, false); };
+    expel(r, group, 2);
+    if (r.rank == 2) {
+      rejoin();
+      group.set_timeout(100ms);
+      r.failure_of<Timeout>(group, 0, [&] { group.barrier(r.launch()); });
+    }
+    group.set_timeout(5s);
+    r.barrier();
+
+    std::atomic<bool> goes_on = false;
+    std::jthread timer;
+    if (r.rank == 2) {
+      std::this_thread::sleep_for(200ms);
+      stop_proxy(goes_on);
+      timer = std::jthread([&] {
+        std::this_thread::sleep_for(200ms);
+        goes_on = true;
+      });
+    }
+    rejoin();
+    two_barriers(r, group);
+    r.machine->synchronize();
+    group.check();
+    EXPECT_THAT(masked_ranks(group), testing::IsEmpty()) << r.log();
+    r.barrier();
+  });
+}
+
 // Rank 2 shares a node with rank 1. As one that is killed while it holds a GPU, it loses its connections a
 // while before it is gone.
 void with_slow_death(Device device, OnLoss on_loss, const std::function<void(Rank&, Group&)>& body) {
