@@ -86,6 +86,11 @@ void Proxy::post(u64& flag, u64 value) {
   rouse();
 }
 
+void Proxy::await_posts() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return from_host_.empty(); });
+}
+
 i32 Proxy::flush(Clock::duration patience) {
   std::unique_lock lock(mutex_);
   const u64 mine = ++flushes_asked_;

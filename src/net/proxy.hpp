@@ -34,8 +34,11 @@ class Proxy {
   void start(std::span<const Address> addresses, const std::function<std::shared_ptr<void>()>& on_device);
   // Returns a rank that has not been heard from by the deadline, or -1.
   [[nodiscard]] i32 await_contact(Clock::time_point deadline);
-  // For the host. It comes after the parcels of the launches that have ended.
+  // For the host. It comes after the parcels of the launches that have ended, but those of a later launch may
+  // overtake it, unless `await_posts` comes between.
   void post(u64& flag, u64 value);
+  // It waits for this rank's thread alone, and for no peer.
+  void await_posts();
   // Until every peer has applied all that was posted, or has been silent for `patience`. Returns one that has
   // not, or -1.
   i32 flush(Clock::duration patience);

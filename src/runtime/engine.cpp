@@ -360,6 +360,8 @@ bool Engine::admit(i32 rank) {
 }
 
 void Engine::start_era(u64 era) {
+  // The era's calls set the flags that a rejoin has set, and none may go back.
+  if (network_) network_->proxy().await_posts();
   const u64 sequence = era * core::kCallsAnEra;
   const auto name = static_cast<i32>(((*roster_)[0].nonce % INT32_MAX + era) % INT32_MAX + 1);
   for (i32 index = 0; index < options_.lanes; ++index) {

@@ -50,7 +50,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
     return network_ ? std::optional(network_->card()) : std::nullopt;
   }
   [[nodiscard]] core::Addresses addresses(i32 peer) const;
-  // As `core::Lane::tell`, from the host and with the device idle.
+  // As `core::Lane::tell`, from the host and with the device idle. Only `start_era` puts later calls behind
+  // it.
   void tell(i32 peer, u64& flag, u64 value);
 
   [[nodiscard]] MemoryUse memory() const;
