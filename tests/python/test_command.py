@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import ferry
 from ranks import DEVICE, ON_GPU, cpu_only
@@ -65,6 +66,21 @@ def test_the_comparison_has_the_presets_of_ferry_bench(monkeypatch):
         report = json.loads(subprocess.check_output([bench, "--preset", name, *tiny]))
         presets[name] = tuple(report[key] for key in ("hidden", "experts", "topk", "groups", "top_groups"))
     assert presets == importlib.import_module("compare").MODELS
+
+
+@cpu_only
+def test_the_comparison_gives_the_range_of_ratios_over_the_cases_that_both_ran(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(BENCH_SCRIPTS)
+    compare = importlib.import_module("compare")
+    limits = {"most_tokens": 8, "most_ranks": 2, "most_hidden": 128}
+    choice = compare.Choice(SimpleNamespace(tokens=[1, 4, 8], sweep=["mixtral"], plots=None, sms=[], **limits))
+    theirs = {"compact dispatch": 30, "expanded dispatch": 5, "compact combine": 12, "expanded combine": None}
+    ours = SimpleNamespace(microseconds=lambda work: {1: 10, 4: None, 8: 20}[work.tokens])
+    compare.print_ranges(ours, SimpleNamespace(microseconds=lambda work: theirs[work.calls[0]]), choice)
+    assert [line for line in capsys.readouterr().out.splitlines() if "ranks" in line] == [
+        "| 2 ranks, dispatch | 0.50 to 3.00 |  | 0.25 to 1.50 |",
+        "| 2 ranks, combine | 1.20 to 1.20 |  | 0.60 to 0.60 |",
+    ]
 
 
 def test_doctor():
