@@ -117,16 +117,18 @@ Launcher::Launcher(const cudaDeviceProp& properties, bool force_vector_copies)
     : sms_(properties.multiProcessorCount) {
   constexpr i32 kStaticSharedBytes = 1024;  // room for the scan's
   shared_bytes_ = static_cast<i32>(properties.sharedMemPerBlockOptin) - kStaticSharedBytes;
-  for (const bool fast : {true, false}) {
-    const Kernels special = fast ? lean_kernels() : unmasked_kernels();
-    for (const Kernel kernel :
-         {dispatch_kernel(fast), combine_kernel(fast), special.dispatch, special.combine, bare_kernel(),
-          count_kernel(), roll_kernel(), tally_kernel(), place_kernel(), scatter_at_once_kernel(),
-          scatter_kernel(fast), slab_kernel(fast), gather_kernel(fast)}) {
+  const auto load = [&](std::initializer_list<Kernel> kernels) {
+    for (const Kernel kernel : kernels) {
       check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes_),
             "load Ferry's kernels");
     }
-  }
+  };
+  load({bare_kernel(), count_kernel(), roll_kernel(), tally_kernel(), place_kernel(),
+        scatter_at_once_kernel()});
+  for (const Kernels& both : {lean_kernels(), unmasked_kernels()}) load({both.dispatch, both.combine});
+  for (const bool fast : {true, false})
+    load({dispatch_kernel(fast), combine_kernel(fast), scatter_kernel(fast), slab_kernel(fast),
+          gather_kernel(fast)});
   // It is the code that counts: a new GPU may be running what was compiled for an old one.
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, dispatch_kernel(true).function), "load Ferry's kernels");
