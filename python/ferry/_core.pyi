@@ -14,7 +14,7 @@ SEGMENT_FUNCTIONS: tuple[int, int]
 
 def cuda_devices() -> int: ...
 def network_cards() -> list[tuple[str, str, str, bool]]:
-    """The provider, interface and PCI address of each."""
+    """The provider, interface and PCI address of each, and whether it reaches a GPU's memory."""
 
 def set_log_pipe(descriptor: int, /) -> None: ...
 def table_words(ranks: int, experts: int, local_experts: int) -> int:

@@ -11,6 +11,7 @@
 #include <filesystem>
 #include <mutex>
 #include <set>
+#include <span>
 
 #include "ferry/error.hpp"
 
@@ -164,10 +165,11 @@ std::vector<Card> cards() {
   const std::lock_guard lock(first_call);
   std::vector<Card> all = list_cards(false);
   // A socket cannot reach a GPU's memory, whatever a layer on top of it claims.
-  if (all.empty() || all.front().provider == "tcp") return all;
+  const std::span rdma(all.begin(), std::ranges::find(all, "tcp", &Card::provider));  // tcp is listed last
+  if (rdma.empty()) return all;
   for (const Card& direct : list_cards(true)) {
-    for (Card& card : all) {
-      if (card.provider != "tcp" && card.provider == direct.provider && card.interface == direct.interface)
+    for (Card& card : rdma) {
+      if (card.provider == direct.provider && card.interface == direct.interface)
         card.info_for_gpus = direct.info;
     }
   }

@@ -25,9 +25,7 @@ Proxy::Proxy(i32 rank, std::unique_ptr<Wire> wire, const std::vector<Remote>& re
       queue_(queue),
       wake_(std::move(wake)),
       porch_(porch),
-      outbound_(remotes.front().berth.out),
-      berth_bytes_(Berth::bytes(remotes.front().berth.box_bytes)),
-      ring_shift_(remotes.front().berth.ring_shift),
+      first_berth_(remotes.front().berth),
       by_rank_(porch.size()),
       is_busy_(porch.size()),
       next_fresh_(rank),
@@ -179,15 +177,18 @@ bool Proxy::take_parcels() {
 }
 
 void Proxy::route(const core::Parcel& parcel) {
-  const u64 flag = reinterpret_cast<const byte*>(parcel.flag) - outbound_;
-  Line& line = lines_[flag / berth_bytes_];
+  const u64 berth_bytes = Berth::bytes(first_berth_.box_bytes);
+  const u64 flag = reinterpret_cast<const byte*>(parcel.flag) - first_berth_.out;
+  Line& line = lines_[flag / berth_bytes];
   if (line.is_over()) return;
   const core::Cargo& cargo = parcel.cargo;
-  const byte* const data = static_cast<const byte*>(cargo.data) - (cargo.in_ring ? ring_shift_ : 0);
+  const byte* const data =
+      static_cast<const byte*>(cargo.data) - (cargo.in_ring ? first_berth_.ring_shift : 0);
   // About as long as three writes take. A CPU's proxy sleeps, and could not keep the time.
   const Clock::duration patience = cargo.order == core::Order::patient && !wake_ ? 20us : 0us;
-  line.channel().add({cargo.bytes == 0 ? 0 : (data - outbound_) % berth_bytes_, static_cast<u32>(cargo.bytes),
-                      flag % berth_bytes_, parcel.value, cargo.order, cargo.in_ring, now_ + patience});
+  line.channel().add({cargo.bytes == 0 ? 0 : (data - first_berth_.out) % berth_bytes,
+                      static_cast<u32>(cargo.bytes), flag % berth_bytes, parcel.value, cargo.order,
+                      cargo.in_ring, now_ + patience});
   attend(line);
 }
 

@@ -66,9 +66,7 @@ class Proxy {
   core::ParcelQueue& queue_;
   std::function<void()> wake_;
   std::span<const Greeting> porch_;
-  const byte* outbound_;
-  u64 berth_bytes_;
-  i64 ring_shift_;
+  Berth first_berth_;
   std::vector<Line> lines_;
   std::vector<Line*> by_rank_;
   std::vector<Line*> busy_;
