@@ -17,101 +17,126 @@ namespace hn = hwy::HWY_NAMESPACE;
 using Floats = hn::ScalableTag<float>;
 using Words = hn::RebindToUnsigned<Floats>;
 using Vector = hn::Vec<Floats>;
+using Shorts = hn::Repartition<u16, Floats>;
+using Halves = hn::Rebind<hwy::float16_t, Floats>;
 
+constexpr u32 kUpperHalf = 0xffff'0000;
+// Less far than a copy looks, as a sum reads many rows side by side.
+constexpr i32 kAheadBytes = kPrefetchBytes / 2;
+
+template <class Tag>
+HWY_INLINE hn::Vec<Tag> get(Tag tag, const byte* from, i32 vector = 0) {
+  return hn::LoadU(tag, reinterpret_cast<const hn::TFromD<Tag>*>(from) + vector * hn::Lanes(tag));
+}
+
+template <class Tag>
+HWY_INLINE void put(hn::Vec<Tag> elements, Tag tag, bool bypass, byte* to, i32 vector = 0) {
+  auto* const there = reinterpret_cast<hn::TFromD<Tag>*>(to) + vector * hn::Lanes(tag);
+  bypass ? hn::Stream(elements, tag, there) : hn::StoreU(elements, tag, there);
+}
+
+// Adds two vectors' worth of a row. Of bfloat16, one takes the even elements and one the odd, which needs no
+// shuffle.
 template <Type type>
-HWY_INLINE Vector load(const byte* row, i32 index) {
+HWY_INLINE void add_pair(Vector weight, const byte* from, Vector& first, Vector& second) {
+  const auto add = [&](auto value, Vector& total) {
+    total = hn::MulAdd(weight, hn::BitCast(Floats(), value), total);
+  };
   if constexpr (type == Type::float32) {
-    return hn::LoadU(Floats(), reinterpret_cast<const float*>(row) + index);
+    add(get(Floats(), from), first);
+    add(get(Floats(), from, 1), second);
+  } else if constexpr (type == Type::float16) {
+    add(hn::PromoteTo(Floats(), get(Halves(), from)), first);
+    add(hn::PromoteTo(Floats(), get(Halves(), from, 1)), second);
   } else {
-    using Half = std::conditional_t<type == Type::float16, hwy::float16_t, hwy::bfloat16_t>;
-    return hn::PromoteTo(Floats(),
-                         hn::LoadU(hn::Rebind<Half, Floats>(), reinterpret_cast<const Half*>(row) + index));
+    const auto both = hn::BitCast(Words(), get(Shorts(), from));
+    add(hn::ShiftLeft<16>(both), first);
+    add(hn::And(both, hn::Set(Words(), kUpperHalf)), second);
   }
 }
 
+// Puts the canonical NaN in `bits` wherever `value` is one.
+HWY_INLINE hn::Vec<Words> or_nan(Vector value, hn::Vec<Words> bits) {
+  return hn::IfThenElse(hn::RebindMask(Words(), hn::IsNaN(value)), hn::Set(Words(), kCanonicalNan), bits);
+}
+
+HWY_INLINE Vector canonical(Vector value) {
+  return hn::BitCast(Floats(), or_nan(value, hn::BitCast(Words(), value)));
+}
+
+// Rounds to the nearest even, in the upper half of each word. Highway 1.0 would truncate.
+HWY_INLINE hn::Vec<Words> to_bfloat16(Vector value) {
+  const auto bits = hn::BitCast(Words(), value);
+  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(Words(), 1));
+  return or_nan(value, hn::Add(bits, hn::Add(odd, hn::Set(Words(), 0x7fff))));
+}
+
 template <Type type>
-HWY_INLINE void store(Vector value, byte* row, i32 index, bool bypass) {
-  const auto put = [&]<class Tag>(auto elements, Tag tag) {
-    auto* const to = reinterpret_cast<hn::TFromD<Tag>*>(row) + index;
-    bypass ? hn::Stream(elements, tag, to) : hn::StoreU(elements, tag, to);
-  };
-  const auto is_nan = hn::IsNaN(value);
-  const Vector canonical =
-      hn::IfThenElse(is_nan, hn::BitCast(Floats(), hn::Set(Words(), kCanonicalNan)), value);
+HWY_INLINE void store_pair(Vector first, Vector second, bool bypass, byte* to) {
   if constexpr (type == Type::float32) {
-    put(canonical, Floats());
+    put(canonical(first), Floats(), bypass, to);
+    put(canonical(second), Floats(), bypass, to, 1);
   } else if constexpr (type == Type::float16) {
-    const hn::Rebind<hwy::float16_t, Floats> halves;
-    put(hn::DemoteTo(halves, canonical), halves);
+    put(hn::DemoteTo(Halves(), canonical(first)), Halves(), bypass, to);
+    put(hn::DemoteTo(Halves(), canonical(second)), Halves(), bypass, to, 1);
   } else {
-    // Highway 1.0 truncates to bfloat16, so the rounding is done here.
-    const auto bits = hn::BitCast(Words(), canonical);
-    const auto half =
-        hn::Add(hn::Set(Words(), 0x7fff), hn::And(hn::ShiftRight<16>(bits), hn::Set(Words(), 1)));
-    const auto rounded = hn::Add(bits, hn::IfThenZeroElse(hn::RebindMask(Words(), is_nan), half));
-    const hn::Rebind<u16, Floats> halves;
-    put(hn::TruncateTo(halves, hn::ShiftRight<16>(rounded)), halves);
+    const auto both =
+        hn::OrAnd(hn::ShiftRight<16>(to_bfloat16(first)), to_bfloat16(second), hn::Set(Words(), kUpperHalf));
+    put(hn::BitCast(Shorts(), both), Shorts(), bypass, to);
   }
 }
 
 // Into the second level of cache only: a sum of many rows is quicker so.
 HWY_INLINE void prefetch_line(const byte* line) { __builtin_prefetch(line, 0, 2); }
 
-// What lies some way past these elements.
-template <Type type>
-HWY_INLINE void prefetch(const byte* row, i32 index, i32 count) {
-  constexpr i32 kSize = size_of(type);
-  for (i32 offset = 0; offset < count * kSize; offset += kCacheLine)
-    prefetch_line(row + index * kSize + offset + kPrefetchBytes);
+// What lies some way past these bytes.
+HWY_INLINE void prefetch(const byte* from, i32 bytes) {
+  for (i32 offset = 0; offset < bytes; offset += kCacheLine) prefetch_line(from + offset + kAheadBytes);
 }
 
 // The first lines of each row, which nothing lies before.
 HWY_INLINE void prefetch_heads(std::span<const core::Term> terms, i32 bytes) {
-  for (i32 offset = 0; offset < std::min(bytes, kPrefetchBytes); offset += kCacheLine) {
+  for (i32 offset = 0; offset < std::min(bytes, kAheadBytes); offset += kCacheLine) {
     for (const core::Term& term : terms) prefetch_line(term.row + offset);
   }
 }
 
 // Returns how many elements it summed. Four sums run side by side, to cover the latency of the multiply-add.
 template <Type type>
-i32 sum_vectors(std::span<const core::Term> terms, Place out, i32 count, float factor) {
+i32 sum_vectors(std::span<const core::Term> terms, Place out, i32 bytes, float factor) {
   const bool bypass = bypasses(out.cache, out.row);
-  const auto lanes = static_cast<i32>(hn::Lanes(Floats()));
-  prefetch_heads(terms, count * size_of(type));
-  i32 i = 0;
-  for (; i + 4 * lanes <= count; i += 4 * lanes) {
+  const i32 pair = 2 * static_cast<i32>(hn::Lanes(Floats())) * size_of(type);
+  prefetch_heads(terms, bytes);
+  i32 done = 0;
+  for (; done + 2 * pair <= bytes; done += 2 * pair) {
     Vector a = hn::Zero(Floats());
     Vector b = a;
     Vector c = a;
     Vector d = a;
-    if (!bypass) prefetch<type>(out.row, i, 4 * lanes);
+    if (!bypass) prefetch(out.row + done, 2 * pair);
     for (const core::Term& term : terms) {
-      prefetch<type>(term.row, i, 4 * lanes);
+      prefetch(term.row + done, 2 * pair);
       const Vector weight = hn::Set(Floats(), term.weight);
-      a = hn::MulAdd(weight, load<type>(term.row, i), a);
-      b = hn::MulAdd(weight, load<type>(term.row, i + lanes), b);
-      c = hn::MulAdd(weight, load<type>(term.row, i + 2 * lanes), c);
-      d = hn::MulAdd(weight, load<type>(term.row, i + 3 * lanes), d);
+      add_pair<type>(weight, term.row + done, a, b);
+      add_pair<type>(weight, term.row + done + pair, c, d);
     }
     const Vector scale = hn::Set(Floats(), factor);
-    store<type>(hn::Mul(a, scale), out.row, i, bypass);
-    store<type>(hn::Mul(b, scale), out.row, i + lanes, bypass);
-    store<type>(hn::Mul(c, scale), out.row, i + 2 * lanes, bypass);
-    store<type>(hn::Mul(d, scale), out.row, i + 3 * lanes, bypass);
+    store_pair<type>(hn::Mul(a, scale), hn::Mul(b, scale), bypass, out.row + done);
+    store_pair<type>(hn::Mul(c, scale), hn::Mul(d, scale), bypass, out.row + done + pair);
   }
-  return i;
+  return done / size_of(type);
 }
 #else
 template <Type>
-i32 sum_vectors(std::span<const core::Term> /*terms*/, Place /*out*/, i32 /*count*/, float /*factor*/) {
+i32 sum_vectors(std::span<const core::Term> /*terms*/, Place /*out*/, i32 /*bytes*/, float /*factor*/) {
   return 0;
 }
 #endif
 
 template <Type type>
 void sum_as(std::span<const core::Term> terms, Place out, i32 bytes, float factor) {
-  const i32 count = bytes / size_of(type);
-  sum_scalars<type>(terms, out.row, sum_vectors<type>(terms, out, count, factor), count, factor);
+  const i32 summed = sum_vectors<type>(terms, out, bytes, factor);
+  sum_scalars<type>(terms, out.row, summed, bytes / size_of(type), factor);
 }
 
 void sum_for_target(std::span<const core::Term> terms, Place out, i32 bytes, Type type, float factor) {
