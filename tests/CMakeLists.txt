@@ -34,6 +34,7 @@ add_executable(ferry-unit-tests
   unit/rendezvous_test.cpp
   unit/setup_test.cpp
   unit/sum_test.cpp
+  unit/tally_test.cpp
   unit/wire_test.cpp)
 if(FERRY_HAS_CUDA)
   target_sources(ferry-unit-tests PRIVATE unit/geometry_test.cpp)

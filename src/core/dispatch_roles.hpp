@@ -164,7 +164,7 @@ class Scatter {
     // The receiver will read the row back if the token has another pick there.
     for (const i32 earlier : below(compact ? 0 : k)) {
       const Pick other = note().picks()[earlier];
-      if (other.valid() && other.rank == pick.rank) leg.reuse = Reuse::soon;
+      if (other.valid() && other.rank == pick.rank) leg.reuse = Agent::kReadBack;
     }
     return leg;
   }

@@ -21,8 +21,11 @@
 //   prefetch_word(address), fetch_word(address)   hints, for a word that is needed later and one needed next
 //   start_copy(table, from, n), await_copies()    of whole vectors of 16 bytes
 //   credit(flag, value)   a store that is ordered after their reads
-// It also has an `Idler`, `kStepsATurn`, the arrays of `desk()`, and `batch()`: the pieces that it may send
-// behind one fence. Its `mover()` holds one piece of a row at a time:
+// It also has an `Idler`, `kStepsATurn`, the arrays of `desk()`, and
+//   batch()             the pieces that it may send behind one fence
+//   kReadBack           the `Reuse` of an output row that its receiver will copy to further rows
+//   tally(counter, n)   adds to a counter of traffic, by the end of `work`
+// Its `mover()` holds one piece of a row at a time:
 //   recycle()                 waits until earlier stores have read the piece and the note
 //   fetch(row, n), fetch_note(note, n), then await()   take in a piece and a note
 //   prefetch(row, n)          says what will be read next

@@ -13,6 +13,7 @@
 #include "cpu/plan.hpp"
 #include "cpu/porter.hpp"
 #include "cpu/sum.hpp"
+#include "cpu/tally.hpp"
 
 namespace ferry::cpu {
 
@@ -105,6 +106,9 @@ class Agent : public OneLane {
   using Idler = cpu::Idler;
   // A line of flags then changes cores once for all that it holds.
   static constexpr i32 kStepsATurn = 8;
+  // To keep a line of the output, a core would first read it from memory. That is slower than reading it
+  // back.
+  static constexpr core::Reuse kReadBack = core::Reuse::none;
 
   Agent(const core::Call& call, i32 streams)
       : desk_memory_(core::Desk::bytes(call.legs(), streams, (batch() - 1) * call.legs())),
@@ -117,6 +121,7 @@ class Agent : public OneLane {
   static constexpr i32 batch() { return 4; }
   [[nodiscard]] const core::Desk& desk() const { return desk_; }
   Mover& mover() { return mover_; }
+  void tally(u64& counter, u64 more) { tally_.add(counter, more); }
 
  private:
   static i32 pieces_to_buffer(const core::Call& call) {
@@ -130,6 +135,7 @@ class Agent : public OneLane {
   Scratch buffer_;
   core::Desk desk_;
   Mover mover_;
+  Tally tally_;
 };
 
 class Crew {

@@ -12,12 +12,14 @@ class Agent : public Warp {
  public:
   using Idler = gpu::Idler;
   static constexpr i32 kStepsATurn = 1;
+  static constexpr core::Reuse kReadBack = core::Reuse::soon;
 
   __device__ Agent(Team team, i32 legs) : desk_(team.desk(), legs, team.streams()), mover_(team) {}
 
   [[nodiscard]] __device__ i32 batch() const { return mover_.team().batch(); }
   [[nodiscard]] __device__ const core::Desk& desk() const { return desk_; }
   __device__ Mover<kBulk>& mover() { return mover_; }
+  __device__ static void tally(u64& counter, u64 more) { core::add_relaxed(counter, more); }
 
  private:
   core::Desk desk_;
