@@ -106,8 +106,7 @@ class Agent : public OneLane {
   using Idler = cpu::Idler;
   // A line of flags then changes cores once for all that it holds.
   static constexpr i32 kStepsATurn = 8;
-  // To keep a line of the output, a core would first read it from memory. That is slower than reading it
-  // back.
+  // To keep a line of the output, a core would first read it from memory, which costs more than it saves.
   static constexpr core::Reuse kReadBack = core::Reuse::none;
 
   Agent(const core::Call& call, i32 streams)
