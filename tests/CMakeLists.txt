@@ -30,11 +30,11 @@ add_executable(ferry-unit-tests
   unit/courier_test.cpp
   unit/format_test.cpp
   unit/heap_test.cpp
+  unit/meter_test.cpp
   unit/reference_test.cpp
   unit/rendezvous_test.cpp
   unit/setup_test.cpp
   unit/sum_test.cpp
-  unit/tally_test.cpp
   unit/wire_test.cpp)
 if(FERRY_HAS_CUDA)
   target_sources(ferry-unit-tests PRIVATE unit/geometry_test.cpp)

@@ -245,7 +245,7 @@ class Gather {
     const i32 token = peer.ledger.first_there + pick.token_in_rank;
     if (call_.header.shape.each_row)
       return term_of(call_, call_.origins.at<i32>(token, kFirstRow + k), bytes.first);
-    if (pick.rank != frame_.lane.rank) agent_.tally(frame_.lane.traffic[pick.rank].pulled, bytes.size);
+    if (pick.rank != frame_.lane.rank) agent_.meter(frame_.lane.traffic[pick.rank].pulled, bytes.size);
     return {peer.rows + token * peer.row_stride + bytes.first, 1};
   }
 

@@ -24,7 +24,7 @@
 // It also has an `Idler`, `kStepsATurn`, the arrays of `desk()`, and
 //   batch()             the pieces that it may send behind one fence
 //   kReadBack           the `Reuse` of an output row that its receiver will copy to further rows
-//   tally(counter, n)   adds to a counter of traffic, by the end of `work`
+//   meter(counter, n)   adds to a counter of traffic, by the end of `work`
 // Its `mover()` holds one piece of a row at a time:
 //   recycle()                 waits until earlier stores have read the piece and the note
 //   fetch(row, n), fetch_note(note, n), then await()   take in a piece and a note

@@ -79,7 +79,7 @@ class Guide {
     }
     frame_.signal<typename Agent::Idler>(leg.rank, *leg.signal, flag_value(frame_.sequence, leg.lap),
                                          {leg.note, itinerary_bytes(call_), Order::loose});
-    agent_.tally(frame_.lane.traffic[leg.rank].metadata, itinerary_bytes(call_));
+    agent_.meter(frame_.lane.traffic[leg.rank].metadata, itinerary_bytes(call_));
     return true;
   }
 

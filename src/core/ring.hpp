@@ -181,8 +181,8 @@ class Legs {
       const Leg& leg = legs_[i];
       if (leg.signal == nullptr || leg.rank == frame_.lane.rank) continue;
       LinkCounters& link = frame_.lane.traffic[leg.rank];
-      if (leg.row != nullptr) agent_.tally(link.sent, row_bytes + scale_bytes);
-      if (format.note_bytes() > 0) agent_.tally(link.metadata, format.note_bytes() - scale_bytes);
+      if (leg.row != nullptr) agent_.meter(link.sent, row_bytes + scale_bytes);
+      if (format.note_bytes() > 0) agent_.meter(link.metadata, format.note_bytes() - scale_bytes);
     }
   }
 

@@ -10,10 +10,10 @@
 #include "cpu/cast.hpp"
 #include "cpu/copy.hpp"
 #include "cpu/idler.hpp"
+#include "cpu/meter.hpp"
 #include "cpu/plan.hpp"
 #include "cpu/porter.hpp"
 #include "cpu/sum.hpp"
-#include "cpu/tally.hpp"
 
 namespace ferry::cpu {
 
@@ -120,7 +120,7 @@ class Agent : public OneLane {
   static constexpr i32 batch() { return 4; }
   [[nodiscard]] const core::Desk& desk() const { return desk_; }
   Mover& mover() { return mover_; }
-  void tally(u64& counter, u64 more) { tally_.add(counter, more); }
+  void meter(u64& counter, u64 more) { meter_.add(counter, more); }
 
  private:
   static i32 pieces_to_buffer(const core::Call& call) {
@@ -134,7 +134,7 @@ class Agent : public OneLane {
   Scratch buffer_;
   core::Desk desk_;
   Mover mover_;
-  Tally tally_;
+  Meter meter_;
 };
 
 class Crew {

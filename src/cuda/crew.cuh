@@ -19,7 +19,7 @@ class Agent : public Warp {
   [[nodiscard]] __device__ i32 batch() const { return mover_.team().batch(); }
   [[nodiscard]] __device__ const core::Desk& desk() const { return desk_; }
   __device__ Mover<kBulk>& mover() { return mover_; }
-  __device__ static void tally(u64& counter, u64 more) { core::add_relaxed(counter, more); }
+  __device__ static void meter(u64& counter, u64 more) { core::add_relaxed(counter, more); }
 
  private:
   core::Desk desk_;

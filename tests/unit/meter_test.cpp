@@ -1,4 +1,4 @@
-#include "cpu/tally.hpp"
+#include "cpu/meter.hpp"
 
 #include <gtest/gtest.h>
 
@@ -10,7 +10,7 @@
 namespace ferry::cpu {
 namespace {
 
-TEST(Tally, LosesNothingOfMoreCountersThanItHolds) {
+TEST(Meter, LosesNothingOfMoreCountersThanItHolds) {
   constexpr i32 kThreads = 3;
   const auto for_each_addition = [](std::vector<u64>& counters, auto add) {
     for (i32 i = 0; i < 5000; ++i) add(counters[harness::hash({i}) % counters.size()], i);
@@ -22,8 +22,8 @@ TEST(Tally, LosesNothingOfMoreCountersThanItHolds) {
   std::array<std::thread, kThreads> threads;
   for (std::thread& thread : threads) {
     thread = std::thread([&] {
-      Tally tally;
-      for_each_addition(counters, [&](u64& counter, u64 more) { tally.add(counter, more); });
+      Meter meter;
+      for_each_addition(counters, [&](u64& counter, u64 more) { meter.add(counter, more); });
     });
   }
   for (std::thread& thread : threads) thread.join();

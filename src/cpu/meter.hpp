@@ -9,12 +9,12 @@
 namespace ferry::cpu {
 
 // An atomic addition waits for all of its core's stores to finish, and a row's are still on their way.
-class Tally {
+class Meter {
  public:
-  Tally() = default;
-  Tally(const Tally&) = delete;
-  Tally& operator=(const Tally&) = delete;
-  ~Tally() {
+  Meter() = default;
+  Meter(const Meter&) = delete;
+  Meter& operator=(const Meter&) = delete;
+  ~Meter() {
     for (const Debt& debt : debts_) debt.pay();
   }
 
