@@ -72,7 +72,11 @@ std::string random_token() {
 std::string node_of(int rank, int ranks_a_node) { return fmt::format("node-{}", rank / ranks_a_node); }
 
 bool launch(int ranks, Ranks kind, const std::function<bool(const Membership&)>& body, int killed) {
-  if (kind == Ranks::threads) return finish(start([&] { return run_threads(ranks, body); })) == 0;
+  if (kind == Ranks::threads) {
+    const auto run = [&] { return run_threads(ranks, body); };
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): no rank is running
+    return (std::getenv("FERRY_TEST_NO_FORK") != nullptr ? run() : finish(start(run))) == 0;
+  }
 
   const std::string address = fmt::format("@ferry-launch-{}-{}", ::getpid(), std::random_device()());
   const std::string token = random_token();

@@ -14,8 +14,9 @@ enum class Ranks : std::uint8_t { threads, processes };
 
 // Runs `body` on each rank, and returns whether all returned true. An exception is printed, and is false.
 //
-// Ranks always run in children of the caller. CUDA does not survive a fork, so the caller itself never
-// touches it, and can launch again.
+// Ranks run in children of the caller. CUDA does not survive a fork, so the caller itself never touches it,
+// and can launch again. With FERRY_TEST_NO_FORK set, threads are the caller's own: CUDA, which takes a second
+// to start, then starts once, but no later launch can have processes.
 // The process of rank `killed` must end by SIGKILL instead.
 bool launch(int ranks, Ranks kind, const std::function<bool(const Membership&)>& body, int killed = -1);
 
