@@ -13,7 +13,7 @@ FERRY_HD void publish_refusal(Crew& crew, const BareCall& call, const Frame& fra
     if (!is_masked(lane, rank)) call.reason.copy_to(frame.notice_for(rank).reason);
   }
   if (call.steps.open) {
-    publish(crew, frame, {.shape = {.operation = call.operation}, .status = Status::bad_argument}, {});
+    publish(crew, frame, {.shape = {.operation = call.operation}, .status = Status::bad_argument});
   } else {
     publish_offer(crew, frame, {.withdrawn = true});
   }
@@ -29,7 +29,7 @@ FERRY_HD void run(Crew& crew, const BareCall& call) {
     return finish(crew, frame, Outcome::refused);
   }
   const Header header{.shape = {.operation = Operation::barrier}};
-  publish(crew, frame, header, {});
+  publish(crew, frame, header);
   const Outcome outcome = conclude(crew, frame, compare_headers(crew, frame, header.shape, call.waits));
   outcome == Outcome::halted ? abandon(crew, frame) : finish(crew, frame, outcome);
 }

@@ -59,7 +59,8 @@ FERRY_HD bool open(Crew& crew, const CombineCall& call, const Frame& frame, cons
   if (!await_previous_call(crew, frame)) return false;
   const bool sends = header.ahead && header.status == Status::ok;
   if (sends) deal_streams(crew, frame, crew.staff(Duty::send).senders, call.format.pieces());
-  crew.block() == 0 ? publish(crew, frame, header, call.offer, call.ledger) : crew.sync();
+  const auto rows_follow = [&](i32 rank) { return frame.peers[rank].messages_out > 0; };
+  frame.leads ? publish(crew, frame, header, call.offer, call.ledger, 0, rows_follow) : crew.sync();
   if (sends) crew.template work<Reply, Gather>(call, frame, Duty::send);
   return true;
 }

@@ -21,7 +21,8 @@ FERRY_HD void publish_counts(Crew& crew, const DispatchCall& call, const Frame& 
       if (!is_masked(lane, rank)) frame.notice_for(rank).letter.counts(lane.ranks).words[i] = count;
     }
   }
-  publish(crew, frame, header, call.offer, call.ledger, words);
+  publish(crew, frame, header, call.offer, call.ledger, words,
+          [&](i32 rank) { return call.ledger.sent().tokens_to(rank) > 0; });
 }
 
 // Numbers this rank's picks. Crew 0 then sees the counts, and after its next barrier the whole plan, for
@@ -29,7 +30,7 @@ FERRY_HD void publish_counts(Crew& crew, const DispatchCall& call, const Frame& 
 template <class Crew>
 FERRY_HD bool plan(Crew& crew, const DispatchCall& call, const Frame& frame, Header& header) {
   // The memory may hold an older route's stamp, and this route is none until its call has ended.
-  if (crew.block() == 0 && crew.thread() == 0) call.ledger.stamp() = 0;
+  if (frame.leads && crew.thread() == 0) call.ledger.stamp() = 0;
   const Planned planned = crew.plan(call, frame);
   if (planned.bad_pick != kNoBadPick) [[unlikely]] {
     header.status = Status::bad_id;
@@ -40,17 +41,6 @@ FERRY_HD bool plan(Crew& crew, const DispatchCall& call, const Frame& frame, Hea
   return planned.ok;
 }
 
-// After `plan`. It needs a barrier after.
-template <class Crew>
-FERRY_HD void aim_ahead(Crew& crew, const DispatchCall& call, const Frame& frame) {
-  for (const i32 rank : by_rank(crew, frame.lane)) {
-    frame.peers[rank].way_out = way_ahead(call.header);
-    // It takes a load, and only the header of a light call needs it.
-    frame.peers[rank].messages_out =
-        frame.leads && call.header.is_light() ? call.ledger.sent().tokens_to(rank) : 0;
-  }
-}
-
 // Publishes the header, and sends the rows too if they go ahead.
 template <class Crew>
 FERRY_HD bool open(Crew& crew, const DispatchCall& call, const Frame& frame) {
@@ -58,7 +48,9 @@ FERRY_HD bool open(Crew& crew, const DispatchCall& call, const Frame& frame) {
   Header header = call.fresh() ? call.header : header_along(call);
   const bool sends = header.ahead && header.status == Status::ok;
   if (call.fresh() && !plan(crew, call, frame, header)) return false;
-  if (sends) aim_ahead(crew, call, frame);
+  if (sends) {
+    for (const i32 rank : by_rank(crew, frame.lane)) frame.peers[rank].way_out = way_ahead(call.header);
+  }
   if (!await_previous_call(crew, frame)) return false;
 
   if (frame.leads) {
@@ -133,7 +125,7 @@ FERRY_HD Outcome await_offers(Crew& crew, const DispatchCall& call, const Frame&
 // Compares the headers, and works out from them where every row goes.
 template <class Clerks, class Crew>
 FERRY_HD Agreement agree(Clerks& clerks, const Crew& crew, const DispatchCall& call, const Frame& frame) {
-  if (call.steps.exchange && call.header.offer_follows && clerks.block() == 0)
+  if (call.steps.exchange && call.header.offer_follows && frame.leads)
     publish_offer(clerks, frame, call.offer);
   const Shape shape = call.fresh() ? call.header.shape : header_along(call).shape;
   const Outcome outcome = compare_headers(clerks, frame, shape, call.waits);
@@ -143,7 +135,7 @@ FERRY_HD Agreement agree(Clerks& clerks, const Crew& crew, const DispatchCall& c
   const bool relayed = call.steps.exchange && share_out(clerks, crew, call, frame);
   if (refuse_overflow(clerks, call, frame) || refuse_nonsense(clerks, call, frame)) return {Outcome::refused};
   if (call.steps.exchange) return {await_offers(clerks, call, frame), relayed};
-  if (clerks.block() == 0) post_tally(clerks, call, frame);
+  if (frame.leads) post_tally(clerks, call, frame);
   return {};
 }
 

@@ -153,10 +153,10 @@ class Scatter {
 
   [[nodiscard]] FERRY_HD Leg leg_of(i32 k, const Pick& pick, i32 piece) const {
     const Peer& peer = frame_.peers[pick.rank];
-    const u32 a_pass =
-        call_.header.ahead && piece > 0 ? call_.ledger.sent().tokens_to(pick.rank) : peer.messages_out;
-    Leg leg = outgoing(frame_, call_.format, frame_.track(pick.rank, peer.way_out),
-                       piece * a_pass + pick.token_in_rank);
+    u32 message = pick.token_in_rank;
+    if (piece > 0)
+      message += piece * (call_.header.ahead ? call_.ledger.sent().tokens_to(pick.rank) : peer.messages_out);
+    Leg leg = outgoing(frame_, call_.format, frame_.track(pick.rank, peer.way_out), message);
     if (peer.way_out != Way::direct) return leg;
     const bool compact = call_.header.shape.layout == Layout::compact;
     const i32 row = compact ? peer.ledger.first_there + pick.token_in_rank : row_of(call_, frame_, pick);

@@ -47,7 +47,7 @@ FERRY_HD bool is_scribe(const Crew& crew) {
 
 template <class Crew>
 FERRY_HD void record_start(Crew& crew, const Frame& frame, i32 tokens = 0) {
-  if (crew.block() == 0 && is_scribe(crew) && !is_halted(frame.lane))
+  if (frame.leads && is_scribe(crew) && !is_halted(frame.lane))
     frame.lane.state->log.start(frame.sequence, frame.errand.operation, tokens, Crew::Idler::now_ns());
 }
 
@@ -101,21 +101,27 @@ FERRY_HD void announce(Crew& crew, const Frame& frame, Milestone milestone) {
   announce(crew, frame, milestone, [](WindowLayout::Notice&, i32) { return Cargo{}; });
 }
 
-// The crew has written `counts` words of counts, or the reason for a bad argument.
-template <class Crew>
+// The crew has written `counts` words of counts, or the reason for a bad argument. The header of a light call
+// crosses the wire together with any rows that follow it.
+template <class Crew, class RowsFollow>
 FERRY_HD void publish(Crew& crew, const Frame& frame, const Header& header, const Offer& offer,
-                      const Ledger& ledger = {}, i32 counts = 0) {
+                      const Ledger& ledger, i32 counts, RowsFollow rows_follow) {
   announce(crew, frame, Milestone::headed, [&](WindowLayout::Notice& notice, i32 rank) {
     const bool ok = header.status == Status::ok;
     Letter& letter = notice.letter;
     letter = {offer, header};
     if (frame.lane.relays() && header.relays && ok)
       letter.header.crossings = ledger.sent().tokens_via(rank, header.shape.experts);
-    const bool rows_follow = header.is_light() && ok && frame.peers[rank].messages_out > 0;
     return cargo_of(header.status == Status::bad_argument ? static_cast<void*>(&notice.reason) : &letter,
                     letter.counts(frame.lane.ranks).words + counts,
-                    rows_follow ? Order::patient : Order::strict);
+                    header.is_light() && ok && rows_follow(rank) ? Order::patient : Order::strict);
   });
+}
+
+// For a call without rows.
+template <class Crew>
+FERRY_HD void publish(Crew& crew, const Frame& frame, const Header& header) {
+  publish(crew, frame, header, {}, {}, 0, [](i32) { return false; });
 }
 
 template <class Crew>
@@ -163,7 +169,7 @@ FERRY_HD bool refuse_if(Crew& crew, const Frame& frame, Wrong wrong, Describe de
     return false;
   if (crew.thread() != 0) return true;
   if (lane.masks()) store_relaxed(lane.state->called_off, frame.sequence);
-  for (const i32 rank : below(crew.block() == 0 ? lane.ranks : 0)) {
+  for (const i32 rank : below(frame.leads ? lane.ranks : 0)) {
     if (!at_fault(rank)) continue;
     post_refusal(frame, rank, [&](Report& report) { describe(rank, report); });
     break;
@@ -217,7 +223,7 @@ FERRY_HD void describe_mismatch(const Frame& frame, Report& report) {
 template <class Crew>
 FERRY_HD bool await_headers(Crew& crew, const Frame& frame, Output waits) {
   using Idler = typename Crew::Idler;
-  const bool records = crew.block() == 0 && is_scribe(crew);
+  const bool records = frame.leads && is_scribe(crew);
   const u64 start = records ? Idler::now_ns() : 0;
   bool ok = true;
   for (const i32 rank : by_rank(crew, frame.lane)) {
@@ -226,7 +232,7 @@ FERRY_HD bool await_headers(Crew& crew, const Frame& frame, Output waits) {
     ok = ok &&
          await<Idler>(frame, FERRY_WAIT_FOR(header), rank, Heading::of(frame.sequence).word, read, &waited);
     if (frame.lane.masks()) frame.peers[rank].absent = ok && is_absent(frame, rank);
-    if (crew.block() != 0 || waited == 0 || rank == frame.lane.rank) continue;
+    if (!frame.leads || waited == 0 || rank == frame.lane.rank) continue;
     add_relaxed(frame.lane.traffic[rank].waited_ns, waited);
     if (waits) add_relaxed(waits.at<u64>(rank), waited);
   }
