@@ -84,8 +84,9 @@ Geometry lined_up(Geometry geometry) {
 }
 
 void size_planning(Geometry& geometry, const core::DispatchCall& call, Resources resources) {
-  // One block numbers this many picks in less time than a barrier of the grid takes.
-  constexpr i32 kPicksABlock = 2048;
+  // A block numbers a pick a thread in each round, and so many rounds take less time than the grid's
+  // barriers.
+  constexpr i32 kRoundsAlone = 3;
   const core::Shape& shape = call.header.shape;
   const i32 picks = call.header.tokens * shape.picks;
   const i32 keys = call.keys();
@@ -93,10 +94,16 @@ void size_planning(Geometry& geometry, const core::DispatchCall& call, Resources
   if (room < keys)
     throw SystemError(
         fmt::format("a block's shared memory is too small for {} experts on this GPU", shape.experts));
-  geometry.plan_blocks = std::clamp(picks / kPicksABlock, 1,
-                                    std::min(resources.blocks, core::LaneState::kScratchWords / (keys + 1)));
-  geometry.plan_warps = std::clamp(ceil_div(picks, kWarp), 1, std::min(resources.warps, room / keys));
-  geometry.plan_stretch = round_up(ceil_div(picks, geometry.plan_blocks * geometry.plan_warps), kWarp);
+  const i32 warps = std::min(resources.warps, room / keys);
+  const i32 rounds = ceil_div(std::max(picks, 1), warps * kWarp);
+  const i32 blocks = rounds <= kRoundsAlone
+                         ? 1
+                         : std::min({rounds, resources.blocks, core::LaneState::kScratchWords / (keys + 1)});
+  geometry.plan_stretch = ceil_div(rounds, blocks) * kWarp;
+  // Each block and warp that takes part lengthens a prefix sum.
+  const i32 stretches = ceil_div(std::max(picks, 1), geometry.plan_stretch);
+  geometry.plan_blocks = ceil_div(stretches, warps);
+  geometry.plan_warps = ceil_div(stretches, geometry.plan_blocks);
 }
 
 }  // namespace
