@@ -107,6 +107,7 @@ FERRY_HD void run(Crew& crew, const CombineCall& call) {
   const Frame frame = enter(crew, call.lane,
                             {Operation::combine, call.header.shape.layout, false, call.header.is_light()}, 0);
   const Outcome own = run_steps(crew, call, frame);
+  crew.sync();
   if (!leave(crew, frame, call.offer.in_pool()) || !call.steps.exchange) return;
   const Outcome outcome = conclude(crew, frame, own);
   // Rows that were pulled count only if their owner had not yet given them back to its caller.

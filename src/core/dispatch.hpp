@@ -142,7 +142,7 @@ FERRY_HD Agreement agree(Clerks& clerks, const Crew& crew, const DispatchCall& c
 template <class Crew>
 FERRY_HD Outcome run_steps(Crew& crew, const DispatchCall& call, const Frame& frame) {
   if (call.steps.open ? !open(crew, call, frame) : halted(crew, frame.lane)) return Outcome::halted;
-  if (!call.steps.tally && !call.steps.exchange) return Outcome::ok;
+  if ((!call.steps.tally && !call.steps.exchange) || crew.only_sends()) return Outcome::ok;
   const auto [outcome, relayed] =
       ask_clerks(crew, call, [&](auto& clerks) { return agree(clerks, crew, call, frame); });
   if (outcome == Outcome::ok && call.steps.exchange)
@@ -156,7 +156,7 @@ FERRY_HD void run(Crew& crew, const DispatchCall& call) {
   const Frame frame =
       enter(crew, call.lane, {shape.operation, shape.layout, call.steps.tally, call.header.is_light()},
             shape.experts);
-  const Outcome own = run_steps(crew, call, frame);
+  const Outcome own = worst(run_steps(crew, call, frame), [&](bool yes) { return crew.any(yes); });
   if (!leave(crew, frame, false)) return;
   const Outcome outcome = conclude(crew, frame, own);
   if (outcome != Outcome::ok) [[unlikely]]

@@ -7,6 +7,8 @@
 //   scan(values, n)       an exclusive prefix sum in place, between barriers of its own
 //   count(word, n)        adds to a word of its tables, atomically
 //   by_clerks(call, job)  some of its threads run `job(clerks)`, where the calls above mean only them
+//   only_sends()          this thread has no work in a dispatch but the rows that go ahead
+//   any_that_remains(call, bool)   `any`, without such threads
 //   await_launch_before() for a launch that may start before the last has ended
 //   release_next_launch()   lets that one get ready
 //   tables()              memory of the crew's own, of `table_bytes(call)`

@@ -295,15 +295,22 @@ struct Agreement {
   bool relayed = false;
 };
 
-// The clerks `agree(clerks)` on the call while the rows that go ahead are being sent, and tell the crew. A
-// barrier.
+// The worst of the outcomes of the threads for which `any` is a barrier.
+template <class Any>
+FERRY_HD Outcome worst(Outcome own, Any any) {
+  if (!any(own != Outcome::ok)) [[likely]]
+    return Outcome::ok;
+  return any(own == Outcome::halted) ? Outcome::halted : Outcome::refused;
+}
+
+// The clerks `agree(clerks)` on the call while the rows that go ahead are being sent, and tell the threads
+// that have more to do. A barrier of those.
 template <class Crew, class AnyCall, class Agree>
 FERRY_HD Agreement ask_clerks(Crew& crew, const AnyCall& call, Agree agree) {
   Agreement found;
   crew.by_clerks(call, [&](auto& clerks) { found = agree(clerks); });
-  if (crew.any(found.outcome != Outcome::ok)) [[unlikely]]
-    return {crew.any(found.outcome == Outcome::halted) ? Outcome::halted : Outcome::refused};
-  return {Outcome::ok, call.lane.relays() && crew.any(found.relayed)};
+  const auto any = [&](bool yes) { return crew.any_that_remains(call, yes); };
+  return {worst(found.outcome, any), call.lane.relays() && any(found.relayed)};
 }
 
 // For rows that are not sent ahead. They go in place where that is on offer, inside a node.
@@ -317,11 +324,11 @@ FERRY_HD Way way_from(const Frame& frame, i32 sender, bool in_place) {
   return ahead ? way_ahead(frame.header(sender)) : way_with(frame.is_remote(sender), in_place);
 }
 
-// True in the last crew to leave the launch, which then sees what all the others did.
+// True in the last crew to leave the launch, which then sees what all the others did. It needs a barrier
+// before.
 template <class Crew>
 FERRY_HD bool leave(Crew& crew, const Frame& frame, bool last_will_wait) {
   LaneState& state = *frame.lane.state;
-  crew.sync();
   // While this launch may wait for a peer, the next could take the SMs that the peer needs.
   if (!last_will_wait) crew.release_next_launch();
   const auto blocks = static_cast<u32>(crew.blocks());

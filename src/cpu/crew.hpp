@@ -159,6 +159,8 @@ class Crew {
   void by_clerks(const core::Call& /*call*/, Job job) {
     job(*this);
   }
+  static bool only_sends() { return false; }
+  static bool any_that_remains(const core::Call& /*call*/, bool yes) { return yes; }
   static void await_launch_before() {}
   static void release_next_launch() {}
   byte* tables() { return tables_.data(); }

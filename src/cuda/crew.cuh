@@ -47,6 +47,15 @@ class Crew : public Threads<kThreads> {
     if (warp_id() >= (kThreads - kClerks) / kWarp) job(clerks);
   }
 
+  [[nodiscard]] __device__ bool only_sends() const { return warp_id() < first_to_remain(); }
+  __device__ bool any_that_remains(const core::CombineCall& /*call*/, bool yes) const {
+    return this->any(yes);
+  }
+  __device__ bool any_that_remains(const core::DispatchCall& /*call*/, bool yes) const {
+    constexpr i32 kBarrier = 1;  // A dispatch's teams take none.
+    return ptx::any_in_team(kBarrier, kThreads - first_to_remain() * kWarp, yes);
+  }
+
   __device__ static void await_launch_before() { ptx::wait_for_last_kernel(); }
   __device__ static void release_next_launch() { ptx::release_next_kernel(); }
 
@@ -119,6 +128,9 @@ class Crew : public Threads<kThreads> {
 
   [[nodiscard]] __device__ const Shift& shift(core::Duty duty) const {
     return geometry_.shifts[static_cast<i32>(duty)];
+  }
+  [[nodiscard]] __device__ i32 first_to_remain() const {
+    return shift(core::Duty::receive).receivers.first_warp;
   }
   [[nodiscard]] __device__ byte* workspace() const { return tables() + geometry_.table_bytes; }
 

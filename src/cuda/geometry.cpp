@@ -140,6 +140,9 @@ Geometry geometry_of(const core::DispatchCall& call, Resources resources) {
   both.senders = scatterers(room / 2, all_warps / 2);
   both.receivers =
       copiers(room - both.senders.count * both.senders.bytes, all_warps - both.senders.count, received);
+  // A few senders that go ahead keep their warps and memory, so that the receivers need not wait for them.
+  if (call.header.ahead && call.steps.open && call.steps.exchange && both.senders.count <= all_warps / 4)
+    shift_of(geometry, Duty::send) = shift_of(geometry, Duty::receive) = both;
   if (call.header.relays) {
     const Teams third = copiers(room / 3, all_warps / 3, received);
     shift_of(geometry, Duty::all) = {scatterers(room / 3, all_warps / 3), third, third};
