@@ -106,6 +106,23 @@ void size_planning(Geometry& geometry, const core::DispatchCall& call, Resources
   geometry.plan_warps = ceil_div(stretches, geometry.plan_blocks);
 }
 
+// The teams of a dispatch that fill the link, and the pieces that share a fence.
+struct Pace {
+  i32 senders;
+  i32 receivers;
+  i32 batch;
+};
+
+// A piece takes its sender about as long however few bytes it becomes, so light pieces need more senders.
+Pace pace_of(const core::DispatchCall& call, Resources resources) {
+  const core::Shape& shape = call.header.shape;
+  const i32 copies = shape.layout == Layout::compact ? std::min(shape.picks, call.lane.ranks) : shape.picks;
+  const i32 bytes = copies * call.format.piece_bytes();
+  return {.senders = (bytes <= 16 << 10 ? 12 : 8) * resources.filling_blocks,
+          .receivers = 16 * resources.filling_blocks,
+          .batch = std::max(shortage(resources) / 2, bytes <= 8 << 10 ? 2 : 1)};
+}
+
 }  // namespace
 
 Geometry geometry_of(const core::DispatchCall& call, Resources resources) {
@@ -127,31 +144,31 @@ Geometry geometry_of(const core::DispatchCall& call, Resources resources) {
   const bool planner_rests =
       call.fresh() && call.header.ahead && geometry.plan_blocks == 1 && resources.blocks >= 8;
   const i32 first_block = planner_rests ? 1 : 0;
+  const Pace pace = pace_of(call, resources);
   const auto scatterers = [&](i32 bytes, i32 warps) {
     warps = share_of_block(call, call.header.tokens, resources.blocks - first_block, warps);
-    Teams teams = copiers(bytes, warps, sent, std::max(shortage(resources) / 2, 1));
+    Teams teams = copiers(bytes, warps, sent, pace.batch);
     teams.first_block = first_block;
     return teams;
   };
   shift_of(geometry, Duty::send).senders = scatterers(room, all_warps);
   shift_of(geometry, Duty::receive).receivers = copiers(room, all_warps, received);
   Shift& both = shift_of(geometry, Duty::both);
-  // What a small batch leaves of the senders' half goes to the receivers.
   both.senders = scatterers(room / 2, all_warps / 2);
+  // More teams than fill the link only queue up, and push each other's rows out of the cache.
+  const bool fills = call.header.tokens > both.senders.count * resources.blocks && call.offer.in_pool();
+  if (fills) thin_out(both.senders, call, resources.blocks, pace.senders);
+  // What the senders leave of their half goes to the receivers.
   both.receivers =
       copiers(room - both.senders.count * both.senders.bytes, all_warps - both.senders.count, received);
+  if (fills) thin_out(both.receivers, call, resources.blocks, pace.receivers);
   // A few senders that go ahead keep their warps and memory, so that the receivers need not wait for them.
-  if (call.header.ahead && call.steps.open && call.steps.exchange && both.senders.count <= all_warps / 4)
+  if (call.header.ahead && call.steps.open && call.steps.exchange && !fills &&
+      both.senders.count <= all_warps / 4)
     shift_of(geometry, Duty::send) = shift_of(geometry, Duty::receive) = both;
   if (call.header.relays) {
     const Teams third = copiers(room / 3, all_warps / 3, received);
     shift_of(geometry, Duty::all) = {scatterers(room / 3, all_warps / 3), third, third};
-  }
-
-  // More teams than fill the link only queue up, and push each other's rows out of the cache.
-  if (call.header.tokens > both.senders.count * resources.blocks && call.offer.in_pool()) {
-    thin_out(both.senders, call, resources.blocks, 8 * resources.filling_blocks);
-    thin_out(both.receivers, call, resources.blocks, 12 * resources.filling_blocks);
   }
   return lined_up(geometry);
 }

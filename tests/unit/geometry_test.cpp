@@ -66,6 +66,51 @@ TEST(Geometry, TheTeamsOfAnyShapeFitABlock) {
   }
 }
 
+core::DispatchCall random_call_that_goes_ahead(i64 seed) {
+  i64 rolls = 0;
+  const auto roll = [&](u64 end) { return static_cast<i32>(harness::hash({seed, ++rolls}) % end); };
+  auto call = relayed_call<core::DispatchCall>(1 + roll(64), {.row_bytes = 1 + roll(u64{1} << roll(16)),
+                                                              .picks = 1 + roll(kMaxPicks),
+                                                              .experts = 1 + roll(kMaxExperts)});
+  call.header = {.shape = call.header.shape, .ahead = true, .tokens = roll(u64{1} << roll(16))};
+  call.steps = {.open = true, .exchange = true};
+  return call;
+}
+
+TEST(Geometry, ThePlannersCoverEveryPick) {
+  for (i32 seed = 0; seed < 2000; ++seed) {
+    SCOPED_TRACE(seed);
+    const core::DispatchCall call = random_call_that_goes_ahead(seed);
+    const i32 blocks = 1 + seed % 132;
+    const Geometry g = geometry_of(call, {blocks, 16, kSharedBytesOfHopper, kCallThreads / kWarp});
+    EXPECT_GE(g.plan_blocks * g.plan_warps * g.plan_stretch, call.header.tokens * call.header.shape.picks);
+    EXPECT_EQ(g.plan_stretch % kWarp, 0);
+    EXPECT_LE(g.plan_blocks, blocks);
+    EXPECT_LE(g.plan_blocks * (call.keys() + 1), core::LaneState::kScratchWords);
+    EXPECT_LE(g.plan_warps * kWarp, kCallThreads);
+    EXPECT_LE(g.table_bytes + g.plan_warps * (call.keys() + 1) * i32{sizeof(i32)}, kSharedBytesOfHopper);
+  }
+}
+
+TEST(Geometry, ReceiversThatStartBesideTheSendersShareNothingWithThem) {
+  i32 beside = 0;
+  for (i32 seed = 0; seed < 2000; ++seed) {
+    SCOPED_TRACE(seed);
+    const Geometry geometry = geometry_of(random_call_that_goes_ahead(seed),
+                                          {1 + seed % 132, 16, kSharedBytesOfHopper, kCallThreads / kWarp});
+    const Teams& senders = geometry.shifts[static_cast<int>(core::Duty::send)].senders;
+    const Teams& receivers = geometry.shifts[static_cast<int>(core::Duty::receive)].receivers;
+    if (receivers.first_warp == 0) continue;
+    ++beside;
+    EXPECT_EQ(receivers.first_warp, senders.count);
+    EXPECT_LE(senders.count * kWarp, kCallThreads / 2) << "the last half are the clerks";
+    EXPECT_GE(receivers.first_byte, senders.count * senders.bytes);
+    EXPECT_LE(geometry.table_bytes + receivers.first_byte + receivers.count * receivers.bytes,
+              kSharedBytesOfHopper);
+  }
+  EXPECT_GT(beside, 100);
+}
+
 // The figures of docs/scale.md.
 TEST(Geometry, AThousandRanksFitAndTwoThousandAreRefused) {
   const auto shape = [](i32 experts) {
