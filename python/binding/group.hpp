@@ -93,9 +93,6 @@ class TensorGroup {
   void list_masked(nb::handle flags, std::uintptr_t stream);
   nb::object lost_tokens(const TensorRoute& route, std::uintptr_t stream);
   void barrier(const LaunchArguments& launch);
-  [[nodiscard]] nb::object empty(nb::tuple sizes, nb::tuple strides, nb::handle dtype) const {
-    return torch_.empty({std::move(sizes), std::move(strides)}, dtype);
-  }
 
   // A call holds its own reference, so another thread may close the group meanwhile.
   [[nodiscard]] std::shared_ptr<Group> open() const;

@@ -216,7 +216,6 @@ void bind_group(nb::module_& m) {
              return placement;
            })
       .def("allocate_on_host", &allocate_on_host)
-      .def("empty", &TensorGroup::empty)
       .def("lend_segments", [](const TensorGroup& self) {
         const std::shared_ptr<Group> group = self.open();
         Segments::take_from(group);

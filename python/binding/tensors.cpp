@@ -39,10 +39,6 @@ Torch::Torch(nb::object device, Names names)
       keywords_(nb::make_tuple(dtype_, interned("device"))) {
   std::ranges::transform(std::array{"bool", "int32", "int64", "float16", "bfloat16", "float32"},
                          dtypes_.begin(), [&](const char* name) -> nb::object { return torch_.attr(name); });
-  const nb::object internals = torch_.attr("_C");
-  const nb::object guards = nb::getattr(nb::getattr(internals, "_dynamo", nb::none()), "guards", nb::none());
-  empty_here_ = nb::getattr(guards, on_cpu() ? "_empty_strided_cpu" : "_empty_strided_cuda", nb::none());
-  if (!on_cpu()) current_gpu_ = internals.attr("_cuda_getDevice");
 }
 
 const char* Torch::name_of(const char* name) const {
@@ -135,8 +131,6 @@ int Torch::small_integer(nb::handle value, const char* name) const {
 }
 
 nb::object Torch::empty(const Form& form, nb::handle dtype) const {
-  if (!empty_here_.is_none() && (on_cpu() || nb::cast<int>(current_gpu_()) == place_.device_id))
-    return empty_here_(form.sizes, form.strides, dtype);
   const std::array arguments{form.sizes.ptr(), form.strides.ptr(), dtype.ptr(), device_.ptr()};
   PyObject* const tensor = PyObject_Vectorcall(empty_strided_.ptr(), arguments.data(), 2, keywords_.ptr());
   if (tensor == nullptr) throw nb::python_error();

@@ -79,7 +79,6 @@ class Torch {
   }
 
  private:
-  [[nodiscard]] bool on_cpu() const { return place_.device_type == nb::device::cpu::value; }
   [[nodiscard]] const char* name_of(const char* name) const;
   [[nodiscard]] Description describe(nb::handle tensor, const char* name) const;
   [[nodiscard]] Type type_of(nb::handle tensor, const Wanted& wanted) const;
@@ -90,11 +89,7 @@ class Torch {
   nb::module_ torch_ = nb::module_::import_("torch");
   nb::object tensor_ = torch_.attr("Tensor");
   Exchange exchange_{tensor_};
-  nb::object empty_strided_ = torch_.attr("empty_strided");
-  // What compiled graphs call in its place, for the current device. It takes half as long, and the GPU may be
-  // waiting for the outputs. None if this torch lacks it.
-  nb::object empty_here_;
-  nb::object current_gpu_;
+  nb::object empty_strided_ = torch_.attr("empty_strided");  // a third quicker than `empty`
   nb::object fp8_ = torch_.attr("float8_e4m3fn");
   nb::object uint8_ = torch_.attr("uint8");
   std::array<nb::object, 6> dtypes_;  // by `Type`

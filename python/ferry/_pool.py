@@ -57,13 +57,13 @@ class Pool:
             # The steps of torch.cuda.use_mem_pool, which itself takes longer than the allocation.
             torch._C._cuda_beginAllocateCurrentThreadToPool(*self._key)
             try:
-                return self._core.empty(shape, strides, dtype)
+                return torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
             except torch.OutOfMemoryError:
                 pass  # torch empties its cache only for its own memory
             finally:
                 torch._C._cuda_endAllocateToPool(*self._key)
                 torch._C._cuda_releasePool(*self._key)
-        return self._core.empty(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
 
     def empty_with_slack(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """For sizes that differ a little in each call. A segment is never given back, so each new record
