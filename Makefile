@@ -57,10 +57,11 @@ test-gpu: python
 	FERRY_DEVICE=cuda tools/share-gpu $(PYTEST)
 
 # The GPU's suite again, between nodes of 1, 2 and 3 ranks on loopback.
-test-gpu-nodes: build
+test-gpu-nodes: python
 	for size in 1 2 3; do \
-	  FERRY_REQUIRE_GPU=1 FERRY_TEST_NODE_SIZE=$$size tools/share-gpu $(CTEST) --test-dir $(BUILD) -R '^Cuda/Suite\..*/processes' || exit; \
+	  FERRY_REQUIRE_GPU=1 FERRY_TEST_NODE_SIZE=$$size tools/share-gpu $(CTEST) --test-dir $(BUILD) -R '^Cuda/(Suite|GpuOnly)\..*/processes' || exit; \
 	done
+	FERRY_DEVICE=cuda FERRY_TEST_NODE_SIZE=1 tools/share-gpu $(PYTEST)
 
 # The dispatchers of SGLang, vLLM, Megatron-LM and torchtitan, from their releases. It needs a GPU.
 test-clients: python

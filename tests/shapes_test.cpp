@@ -301,6 +301,13 @@ TEST_P(Suite, RandomShapes) {
   }
 }
 
+// With nodes of 1, 2 and 3 ranks, these are 2 x 2, 3 + 1 and 4 x 2 among others.
+TEST_P(Suite, RandomShapesOnFourAndEightRanks) {
+  if (node_size() == 0) GTEST_SKIP() << "it is for FERRY_TEST_NODE_SIZE";
+  for (const int ranks : {4, 8})
+    run(ranks, [&](Rank& r) { check_random_scenarios(r, std::int64_t{ranks} * 1000, 80 / ranks); });
+}
+
 TEST_P(Suite, RandomShapesOnInterleavedNodes) {
   SKIP_IF_NODES_ARE_SET();
   run(5, [](Rank& r) {

@@ -1,4 +1,4 @@
-"""What `ferry doctor` does when a launcher runs it on every node: checked rows between each pair of ranks, timed."""
+"""What `ferry doctor` does when a launcher runs it on every node: checked rows between all ranks, and timed pairs."""
 
 import os
 import time
@@ -15,6 +15,18 @@ _ROWS, _ROW_BYTES = 2048, 8192
 
 def is_launched() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def _check_round_trip(group: ferry.Group) -> None:
+    """Tokens pick several ranks of a node, so gateways pass rows on and sum them. Each rank scales by its number."""
+    tokens, picks = max(512, group.ranks), min(group.ranks, 4)
+    x = (torch.arange(tokens * 1024, device=group.device) + group.rank).remainder(251).float().view(tokens, -1)
+    ids = (torch.arange(tokens)[:, None] + torch.arange(picks)).remainder(group.ranks).to(group.device)
+    got = group.dispatch(x, ids, num_experts=group.ranks, layout="compact")
+    sums = group.combine(got.rows * (group.rank + 1), got.route)
+    _wait_for(group)
+    if not torch.equal(sums, x * (ids + 1).sum(1, keepdim=True)):
+        raise ferry.Error(f"ferry: rank {group.rank} got wrong sums back from a round trip", group.rank)
 
 
 def _gigabytes_per_second(group: ferry.Group, source: int, target: int) -> float:
@@ -47,6 +59,7 @@ def matrix() -> Iterator[str]:
     on_gpu = _settings.on_gpu() and torch.cuda.is_available()
     device = int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count() if on_gpu else None
     with ferry.Group(device=device) as group:
+        _check_round_trip(group)
         ranks = range(group.ranks)
         speeds = [[_gigabytes_per_second(group, source, target) for source in ranks] for target in ranks]
         columns = [torch.empty(group.ranks) for _ in ranks]

@@ -96,7 +96,7 @@ class Crew : public Threads<kThreads> {
 
     if (index < teams.count && helper > 0) {
       team.help(helper * kWarp + lane_id());
-    } else if (has_post(teams, index)) {
+    } else if (has_post(teams, index) && (kSums || sends || duty != core::Duty::send)) {
       Agent<kBulk> agent(team, call.legs());
       const core::Post post = post_of(teams, index, sends != kSums);
       if (duty != core::Duty::receive && sends) {

@@ -163,8 +163,9 @@ Geometry geometry_of(const core::DispatchCall& call, Resources resources) {
       copiers(room - both.senders.count * both.senders.bytes, all_warps - both.senders.count, received);
   if (fills) thin_out(both.receivers, call, resources.blocks, pace.receivers);
   // A few senders that go ahead keep their warps and memory, so that the receivers need not wait for them.
-  if (call.header.ahead && call.steps.open && call.steps.exchange && !fills &&
-      both.senders.count <= all_warps / 4)
+  const bool few = both.senders.count == shift_of(geometry, Duty::send).senders.count &&
+                   both.senders.count <= all_warps / 4;
+  if (call.header.ahead && call.steps.open && call.steps.exchange && few)
     shift_of(geometry, Duty::send) = shift_of(geometry, Duty::receive) = both;
   if (call.header.relays) {
     const Teams third = copiers(room / 3, all_warps / 3, received);

@@ -19,7 +19,7 @@ class Planner {
         counters_(reinterpret_cast<i32*>(memory)) {
     const i32 picks = call.header.tokens * call.reader.picks;
     first_ = warp_ < warps_ ? min(picks, (crew.block() * warps_ + warp_) * geometry.plan_stretch) : picks;
-    end_ = min(picks, first_ + geometry.plan_stretch);
+    end_ = first_ + min(picks - first_, geometry.plan_stretch);
   }
 
   __device__ __forceinline__ core::Planned run(const core::Frame& frame) {
