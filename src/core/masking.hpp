@@ -167,7 +167,12 @@ class Inquiry {
   // It has published nothing in this era and does not mask itself, so it can enter the same one again.
   [[nodiscard]] FERRY_HD bool bides_its_time() const {
     if (stretch_.waited() < limit_) return true;
-    halt(site_, report_of(stall_.rank));
+    // No peer has come. Whichever of their waits ends first, it names the lowest.
+    i32 lowest = stall_.rank;
+    for (const i32 rank : below(stall_.rank)) {
+      if (rank != lane_.rank && !is_masked(lane_, rank)) lowest = std::min(lowest, rank);
+    }
+    halt(site_, report_of(lowest));
     return false;
   }
 
