@@ -20,6 +20,7 @@ DEVICE = os.environ["FERRY_DEVICE"]
 ON_GPU = DEVICE == "cuda"
 gpu_only = pytest.mark.skipif(not ON_GPU, reason="needs FERRY_DEVICE=cuda")
 cpu_only = pytest.mark.skipif(ON_GPU, reason="does not depend on the device")
+one_node = pytest.mark.skipif("FERRY_TEST_NODE_SIZE" in os.environ, reason="expects the ranks to share a node")
 
 
 def _be_rank(rank, count, store, body, report):

@@ -17,7 +17,7 @@ import ferry
 from batch import Batch
 from ferry import _core
 from ferry._explain import explain
-from ranks import cpu_only, gpu_only, graphed, ranks, run, synchronize
+from ranks import cpu_only, gpu_only, graphed, one_node, ranks, run, synchronize
 
 SCANNER = re.compile(
     r"^(Warning: DeepEP timeout for (dispatch|combine) receive, rank (?P<rank>\d+), local_expert_idx \d+, "
@@ -52,6 +52,7 @@ def buffer_call(kind, batch):
     return buffer, lambda: buffer.dispatch(batch.x, **options, num_worst_tokens=16 * (kind == "normal"))
 
 
+@one_node
 def test_lines_begin_as_deep_eps_do(capfd):
     beginnings = {
         "low-latency dispatch": "Warning: DeepEP timeout for dispatch receive, rank 0, local_expert_idx 0, src_rank 1",
@@ -127,6 +128,7 @@ def test_a_buffer_that_shrinks_says_so_in_each_line(capfd):
     assert all(SCANNER.match(line) and "masked-survivable" in line for line in lines)
 
 
+@one_node
 def test_a_timeout_has_fields_a_logged_line_and_a_dump(tmp_path, capfd):
     def body(rank):
         os.environ["FERRY_DUMP_DIR"] = str(tmp_path / "dumps")

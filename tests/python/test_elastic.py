@@ -12,7 +12,7 @@ import deep_ep
 import deep_ep_cpp
 import ferry
 from batch import Batch, aligned, quantized, same
-from ranks import DEVICE, ON_GPU, graphed, ranks, refused, take_away
+from ranks import DEVICE, ON_GPU, graphed, one_node, ranks, refused, take_away
 
 
 def elastic(tokens=16, kind=deep_ep.ElasticBuffer, **options):
@@ -35,6 +35,7 @@ def test_what_clients_probe():
     assert not hasattr(deep_ep.EPBuffer, "lb_reduce_grads")
 
 
+@one_node
 @ranks(3)
 def test_the_handle(rank):
     batch = Batch([16, 0, 9], experts=11)

@@ -8,7 +8,7 @@ import torch
 
 import ferry
 from batch import Batch, aligned, same
-from ranks import DEVICE, ON_GPU, gpu_only, graphed, ranks
+from ranks import DEVICE, ON_GPU, gpu_only, graphed, one_node, ranks
 
 
 def dispatch(group, batch, **options):
@@ -80,6 +80,7 @@ def test_scales_travel_in_either_order(rank):
             batch.check_grouped(got.scales, got.route.expert_ends, None, scales)
 
 
+@one_node
 @ranks(2)
 def test_rows_are_read_in_place_from_a_registered_tensor(rank):
     batch = Batch([300, 200], hidden=1024)
