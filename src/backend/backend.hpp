@@ -68,7 +68,7 @@ class Backend {
   [[nodiscard]] virtual std::shared_ptr<void> make_current() const { return nullptr; }
   // Fastest first. The first is the device's own memory.
   [[nodiscard]] virtual std::vector<Link> links() const = 0;
-  [[nodiscard]] virtual Capacity capacity(Link link, i32 sharing) const = 0;
+  [[nodiscard]] virtual Capacity capacity(Link link, i32 sharing, bool has_proxy) const = 0;
 
   // `ordinals` are the other devices of this process that will use the region.
   [[nodiscard]] virtual std::shared_ptr<Region> reserve(Link link, std::size_t bytes,

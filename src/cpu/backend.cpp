@@ -24,11 +24,13 @@ class CpuBackend final : public backend::Backend {
   [[nodiscard]] backend::Hardware hardware() const override { return {}; }
   [[nodiscard]] std::vector<Link> links() const override { return {Link::shared_memory}; }
 
-  [[nodiscard]] backend::Capacity capacity(Link /*link*/, i32 sharing) const override {
+  [[nodiscard]] backend::Capacity capacity(Link /*link*/, i32 sharing, bool has_proxy) const override {
     constexpr i32 kMaxThreads = 256;   // threads sleep, so they need not all have a core
     constexpr i32 kThreadsToFill = 8;  // at 10 GB/s a core, these take a socket's share of memory bandwidth
+    // A proxy that has to share its core nearly halves the bandwidth between nodes.
+    const i32 cores = os::usable_cores() / sharing - (has_proxy ? 1 : 0);
     return {.fair_share = kMaxThreads,
-            .filling_sms = std::clamp(os::usable_cores() / sharing, 1, kThreadsToFill),
+            .filling_sms = std::clamp(cores, 1, kThreadsToFill),
             .streaming_bytes = i64{1} << 20};
   }
 
@@ -100,7 +102,7 @@ class CpuBackend final : public backend::Backend {
     constexpr i64 kBytesAThread = 1 << 20;  // worth waking one for
     // A caller that finds the workers busy works alone.
     const std::unique_lock lock(local_mutex_, std::try_to_lock);
-    const i32 most = lock ? capacity(Link::shared_memory, 1).filling_sms : 1;
+    const i32 most = lock ? capacity(Link::shared_memory, 1, false).filling_sms : 1;
     const i64 threads = std::clamp<i64>(i64{call.items} * call.row_bytes / kBytesAThread, 1, most);
     const auto job = [&](i64 thread) {
       Porter porter;

@@ -60,7 +60,7 @@ class CudaBackend final : public backend::Backend {
 
   [[nodiscard]] std::vector<Link> links() const override { return {Link::gpu_peer, Link::pinned_host}; }
 
-  [[nodiscard]] backend::Capacity capacity(Link link, i32 sharing) const override {
+  [[nodiscard]] backend::Capacity capacity(Link link, i32 sharing, bool /*has_proxy*/) const override {
     // GB/s. An SM copies 50; it gets half of that for each direction, as it sends and receives at once.
     constexpr double kSmShare = 25;
     const i32 fair_share = properties_.multiProcessorCount / sharing;

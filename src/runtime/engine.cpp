@@ -163,7 +163,8 @@ void Engine::connect_nodes() {
 void Engine::settle_sms() {
   // Between nodes, it is the way to the host's memory that is to be filled. More blocks only queue up to read
   // it.
-  capacity_ = backend_->capacity(roster_->spans_nodes() ? backend_->links().back() : link(), sharing_);
+  const bool spans_nodes = roster_->spans_nodes();
+  capacity_ = backend_->capacity(spans_nodes ? backend_->links().back() : link(), sharing_, spans_nodes);
   if (default_sms() > capacity_.fair_share) {
     throw InvalidArgument(
         fmt::format("{} ranks share its device and must all run at once, which leaves each {} SMs, not {}",

@@ -15,7 +15,7 @@ Fabric::Fabric(const Membership& membership, const Roster& roster, backend::Back
     courier_.emplace(rank_);
     make_window();
     return Introduction{courier_->contact(), &areas_[rank_],
-                        backend.capacity(link, roster.sharing()).streaming_bytes};
+                        backend.capacity(link, roster.sharing(), roster.spans_nodes()).streaming_bytes};
   });
 
   i32 most_neighbors = 1;

@@ -36,7 +36,7 @@ class IsolatedBackend final : public backend::Backend {
 
   [[nodiscard]] backend::Hardware hardware() const override { return {}; }
   [[nodiscard]] std::vector<Link> links() const override { return {Link::gpu_peer, Link::pinned_host}; }
-  [[nodiscard]] backend::Capacity capacity(Link, i32) const override { return {1, 1, 1}; }
+  [[nodiscard]] backend::Capacity capacity(Link, i32, bool) const override { return {1, 1, 1}; }
   std::shared_ptr<backend::Region> reserve(Link link, std::size_t bytes, std::span<const i32>) override {
     return link == Link::gpu_peer ? std::make_shared<UnreachableRegion>(bytes) : reserve_on_host(bytes);
   }
