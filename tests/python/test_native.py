@@ -136,6 +136,7 @@ def test_calls_run_on_the_current_stream(rank):
 
 
 @gpu_only
+@one_node
 @ranks(2)
 def test_a_full_pool_stages_and_then_serves_again(rank):
     batch = Batch([1024, 1024], experts=2, picks=2, hidden=4096, ids=[0, 1])
