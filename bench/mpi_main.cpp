@@ -4,7 +4,6 @@
 #include <fmt/format.h>
 #include <mpi.h>
 
-#include <bit>
 #include <cstring>
 #include <nlohmann/json.hpp>
 #include <numeric>
@@ -76,11 +75,13 @@ class Baseline {
     std::vector<int> next(scenario_.experts);
     std::fill(mine_.counts.begin(), mine_.counts.end(), 0);
     for (const std::int64_t id : ids_) {
+      if (id < 0) continue;
       ++next[id];
       ++mine_.counts[model_.owner(id)];
     }
     std::exclusive_scan(next.begin(), next.end(), next.begin(), 0);
     for (std::size_t pick = 0; pick < ids_.size(); ++pick) {
+      if (ids_[pick] < 0) continue;
       places_[pick] = next[ids_[pick]]++;
       std::memcpy(&sorted_[places_[pick] * row_bytes_], &tokens_[pick / scenario_.picks * row_bytes_],
                   row_bytes_);
@@ -99,10 +100,10 @@ class Baseline {
     for (std::size_t token = 0; token * bytes < sums_.size(); ++token) {
       std::fill(total.begin(), total.end(), 0.0F);
       for (int k = 0; k < scenario_.picks; ++k) {
-        add_bfloat16(
-            total.data(),
-            reinterpret_cast<std::uint16_t*>(&returned_[places_[token * scenario_.picks + k] * bytes]),
-            columns);
+        const std::size_t pick = token * scenario_.picks + k;
+        if (ids_[pick] < 0) continue;
+        add_bfloat16(total.data(), reinterpret_cast<std::uint16_t*>(&returned_[places_[pick] * bytes]),
+                     columns);
       }
       round_bfloat16(reinterpret_cast<std::uint16_t*>(&sums_[token * bytes]), total.data(), columns);
     }
@@ -138,7 +139,7 @@ class Baseline {
 
   // Rows read or written at the least, and rows that go to another rank.
   [[nodiscard]] std::array<std::int64_t, 2> rows() const {
-    const auto picks = std::ssize(ids_);
+    const std::int64_t picks = std::reduce(mine_.counts.begin(), mine_.counts.end());
     std::array<std::int64_t, 2> rows{scenario_.tokens(rank_) + picks, picks - mine_.counts[rank_]};
     MPI_Allreduce(MPI_IN_PLACE, rows.data(), 2, MPI_INT64_T, MPI_SUM, MPI_COMM_WORLD);
     return rows;
