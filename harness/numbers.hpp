@@ -25,6 +25,24 @@ inline std::uint64_t hash(std::initializer_list<std::int64_t> words) {
 // Strictly between 0 and 1.
 inline float unit(std::uint64_t noise) { return (static_cast<float>(noise >> 41U) + 0.5F) * 0x1p-23F; }
 
+// A series of draws that follows from its seed.
+class Dice {
+ public:
+  explicit Dice(std::int64_t seed) : seed_(seed) {}
+  int below(int end) { return static_cast<int>(hash({seed_, ++rolls_}) % end); }
+  // Below 2 to the power of `below(octaves)`, so that small sizes come up often.
+  int size(int octaves) { return below(1 << below(octaves)); }
+  bool chance() { return below(2) == 0; }
+  template <class T>
+  T among(std::initializer_list<T> choices) {
+    return std::data(choices)[below(static_cast<int>(choices.size()))];
+  }
+
+ private:
+  std::int64_t seed_;
+  std::int64_t rolls_ = 0;
+};
+
 inline float value_of(std::uint32_t bits, Type type) {
   if (type == Type::float16) return std::bit_cast<_Float16>(static_cast<std::uint16_t>(bits));
   return std::bit_cast<float>(type == Type::bfloat16 ? bits << 16U : bits);

@@ -15,21 +15,19 @@ enum class Harm : std::uint8_t { kill, stop, delay };
 
 struct Fault {
   explicit Fault(std::int64_t seed) {
-    auto draw = [seed, turn = 0](int bound) mutable {
-      return static_cast<int>(harness::hash({seed, ++turn}) % bound);
-    };
+    harness::Dice dice(seed);
     harm = static_cast<Harm>(seed % 3);
     masks = seed / 3 % 2 == 1;
-    ranks = 2 + draw(3);
-    victim = draw(ranks);
-    after = std::chrono::microseconds(draw(20'000));
-    delivery = draw(2) == 0 ? Delivery::staged : Delivery::automatic;
-    split = draw(4) == 0;
-    const int tokens = split ? 3 : 1 + draw(120);
+    ranks = 2 + dice.below(3);
+    victim = dice.below(ranks);
+    after = std::chrono::microseconds(dice.below(20'000));
+    delivery = dice.chance() ? Delivery::staged : Delivery::automatic;
+    split = dice.below(4) == 0;
+    const int tokens = split ? 3 : 1 + dice.below(120);
     scenario = scattered(std::vector(ranks, tokens), 8, 3, seed);
     scenario.hidden = 512;
-    scenario.layout = kLayouts.at(draw(3));
-    scenario.max_tokens = split || draw(2) == 0 ? tokens : 0;
+    scenario.layout = kLayouts.at(dice.below(3));
+    scenario.max_tokens = split || dice.chance() ? tokens : 0;
     // Repeated picks can overfill a slab of the default size.
     if (scenario.layout == Layout::slabs) scenario.max_rows = scenario.max_tokens * ranks * scenario.picks;
   }

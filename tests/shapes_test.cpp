@@ -1,6 +1,4 @@
 // Any shape gives exact results.
-#include <numeric>
-
 #include "tests/fixture.hpp"
 
 namespace ferry::test {
@@ -203,23 +201,8 @@ TEST_P(Suite, ExpertLoadAddsUp) {
   });
 }
 
-class Dice {
- public:
-  explicit Dice(std::int64_t seed) : seed_(seed) {}
-  int below(int end) { return static_cast<int>(harness::hash({seed_, ++rolls_}) % end); }
-  bool chance() { return below(2) == 0; }
-  template <class T>
-  T among(std::initializer_list<T> choices) {
-    return std::data(choices)[below(static_cast<int>(choices.size()))];
-  }
-
- private:
-  std::int64_t seed_;
-  std::int64_t rolls_ = 0;
-};
-
 Scenario random_scenario(int ranks, std::int64_t seed) {
-  Dice dice(seed);
+  harness::Dice dice(seed);
   const int most = dice.among({3, 20, 300, 700});
   std::vector<int> tokens(ranks);
   for (int& count : tokens) count = dice.below(5) == 0 ? 0 : dice.below(most + 1);
@@ -266,7 +249,7 @@ Scenario random_scenario(int ranks, std::int64_t seed) {
 void check_random_scenario(Rank& r, Group& group, std::int64_t seed) {
   SCOPED_TRACE(fmt::format("seed {}", seed));
   Scenario scenario = random_scenario(group.ranks(), seed);
-  Dice dice(seed * 1000 + r.rank);
+  harness::Dice dice(seed * 1000 + r.rank);
   scenario.sync = dice.below(3) == 0;
   Trial trial(scenario, group, *r.machine);
   // Arrays of their own, so that the sanitizers see a write past the end.

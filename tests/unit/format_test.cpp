@@ -36,18 +36,16 @@ void expect_rings_to_fit(const Format& format, const Shape& shape, const WindowL
 TEST(Format, AnyRowFitsAnyRing) {
   for (i64 seed = 0; seed < 3000; ++seed) {
     SCOPED_TRACE(seed);
-    i64 rolls = 0;
-    const auto roll = [&](u64 end) { return static_cast<i32>(harness::hash({seed, ++rolls}) % end); };
-    const auto size = [&](i32 bits) { return roll(u64{1} << roll(bits)); };
-    const bool combine = roll(2) == 0;
+    harness::Dice dice(seed);
+    const bool combine = dice.chance();
     const Shape shape{.operation = combine ? Operation::combine : Operation::dispatch,
-                      .scale_size = static_cast<u8>(1U << roll(4)),
-                      .weights = roll(2) == 0,
-                      .each_row = combine && roll(2) == 0,
-                      .row_bytes = 1 + size(21),
-                      .scales = combine ? 0 : size(16),
-                      .picks = 1 + roll(kMaxPicks)};
-    const WindowLayout window(1 + size(8), size(28), size(24));
+                      .scale_size = static_cast<u8>(1U << dice.below(4)),
+                      .weights = dice.chance(),
+                      .each_row = combine && dice.chance(),
+                      .row_bytes = 1 + dice.size(21),
+                      .scales = combine ? 0 : dice.size(16),
+                      .picks = 1 + dice.below(kMaxPicks)};
+    const WindowLayout window(1 + dice.size(8), dice.size(28), dice.size(24));
     const Format format(shape, window);
     expect_pieces_to_cover(format, shape);
     expect_rings_to_fit(format, shape, window);

@@ -50,29 +50,27 @@ void expect_every_shift_to_fit(const Call& call, i32 blocks, i32 filling_blocks)
 TEST(Geometry, TheTeamsOfAnyShapeFitABlock) {
   for (i64 seed = 0; seed < 2000; ++seed) {
     SCOPED_TRACE(seed);
-    i64 rolls = 0;
-    const auto roll = [&](u64 end) { return static_cast<i32>(harness::hash({seed, ++rolls}) % end); };
-    const i32 ranks = 3 + roll(254);
-    const i32 blocks = 1 + roll(32);
-    const i32 filling_blocks = 1 + roll(32);
-    const core::Shape shape{.weights = roll(2) == 0,
-                            .row_bytes = 1 + roll(u64{1} << roll(18)),
-                            .picks = 1 + roll(kMaxPicks),
-                            .experts = 1 + roll(kMaxExperts)};
+    harness::Dice dice(seed);
+    const i32 ranks = 3 + dice.below(254);
+    const i32 blocks = 1 + dice.below(32);
+    const i32 filling_blocks = 1 + dice.below(32);
+    const core::Shape shape{.weights = dice.chance(),
+                            .row_bytes = 1 + dice.size(18),
+                            .picks = 1 + dice.below(kMaxPicks),
+                            .experts = 1 + dice.below(kMaxExperts)};
     expect_every_shift_to_fit(relayed_call<core::DispatchCall>(ranks, shape), blocks, filling_blocks);
     auto combine = relayed_call<core::CombineCall>(ranks, shape);
-    combine.pullable = roll(2) == 0;
+    combine.pullable = dice.chance();
     expect_every_shift_to_fit(combine, blocks, filling_blocks);
   }
 }
 
 core::DispatchCall random_call_that_goes_ahead(i64 seed) {
-  i64 rolls = 0;
-  const auto roll = [&](u64 end) { return static_cast<i32>(harness::hash({seed, ++rolls}) % end); };
-  auto call = relayed_call<core::DispatchCall>(1 + roll(64), {.row_bytes = 1 + roll(u64{1} << roll(16)),
-                                                              .picks = 1 + roll(kMaxPicks),
-                                                              .experts = 1 + roll(kMaxExperts)});
-  call.header = {.shape = call.header.shape, .ahead = true, .tokens = roll(u64{1} << roll(16))};
+  harness::Dice dice(seed);
+  auto call = relayed_call<core::DispatchCall>(1 + dice.below(64), {.row_bytes = 1 + dice.size(16),
+                                                                    .picks = 1 + dice.below(kMaxPicks),
+                                                                    .experts = 1 + dice.below(kMaxExperts)});
+  call.header = {.shape = call.header.shape, .ahead = true, .tokens = dice.size(16)};
   call.steps = {.open = true, .exchange = true};
   return call;
 }
