@@ -244,7 +244,6 @@ TEST_P(Suite, AVerdictReachesTheOtherLanes) {
   });
 }
 
-// F6
 TEST_P(Suite, TheStatisticsNameALateRank) {
   run(3, [](Rank& r) {
     Group group = r.group();

@@ -180,7 +180,6 @@ void be_survivor(Rank& r, Group& group, Trial& trial, Script& script) {
   }
 }
 
-// F5
 TEST_P(Suite, ARankIsStoppedAndRejoinsAndIsKilledAndReplaced) {
   if (GetParam().ranks == harness::Ranks::threads) GTEST_SKIP() << "a thread cannot be killed";
   const auto script = shared_with_ranks<Script>();

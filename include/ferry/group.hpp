@@ -208,8 +208,8 @@ class FERRY_API Group {
   /// waits for the device, and drops pending receives, failures and routes. Graphs stay valid.
   ///
   /// With `wait`, it masks those that have not come by the deadline, or throws `Timeout` on a rank that is
-  /// still out. Without, the next call does either; then every live rank must make
-  /// every such call, and no replacement can join.
+  /// still out. Without, the next call does either; then every live rank must make every such call, and no
+  /// replacement can join.
   void rejoin(std::span<const int> ranks, bool wait = true);
 
   [[nodiscard]] int rank() const;

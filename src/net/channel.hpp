@@ -137,7 +137,7 @@ class Channel {
   std::deque<Item> items_;
   Clock::time_point due_;                                       // the earliest of theirs
   std::size_t settled_ = 0;                                     // of those, up to the last that is not loose
-  std::array<std::vector<Item>, Berth::kBatches> unconfirmed_;  // those of each batch that are not
+  std::array<std::vector<Item>, Berth::kBatches> unconfirmed_;  // each batch's items, the loose aside
   bool after_rows_ = false;                                     // the last item lay in a ring
   std::deque<Write> writes_;
   std::vector<Run> runs_;

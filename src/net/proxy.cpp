@@ -198,8 +198,8 @@ void Proxy::land(u32 word) {
   if (line == nullptr) return;
   if (immediate.kind == Immediate::greeting) {
     const auto round = kHeartbeat * (porch_.size() / kPingsABeat);
-    line->hear(Greeting(porch_[immediate.source]),
-               now_ + 1s + round);  // a copy, since another may be landing
+    // A copy, since another greeting may be landing.
+    line->hear(Greeting(porch_[immediate.source]), now_ + 1s + round);
   } else {
     if (!line->vitals().heard) next_chores_ = now_;  // Set-up waits for the first.
     flags_set_ |= line->take(immediate, now_);

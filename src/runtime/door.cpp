@@ -10,8 +10,8 @@ Door::Door(i32 rank, const os::Descriptor& window)
 
 void Door::knock(i32 rank, Contact door) {
   const std::lock_guard lock(mutex_);
-  outbox_.try_emplace(rank,
-                      Outgoing{door, true});  // one that has knocked here is newer than the store's word
+  // A door that has knocked here is newer than the store's word.
+  outbox_.try_emplace(rank, Outgoing{door, true});
 }
 
 bool Door::has_knocked(i32 rank) const {
