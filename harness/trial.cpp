@@ -1,7 +1,5 @@
 #include "harness/trial.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <limits>
 #include <utility>

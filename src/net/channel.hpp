@@ -8,7 +8,6 @@
 
 #include <array>
 #include <deque>
-#include <span>
 #include <vector>
 
 #include "core/parcel.hpp"

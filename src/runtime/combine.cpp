@@ -46,7 +46,7 @@ void take_arrays(core::CombineCall& call, const backend::Backend& backend, const
   shape.columns = static_cast<i32>(columns);
   shape.weights = sum.pick_values.has_value();
   shape.each_row = !compact && (sum.round_once || sum.weights);
-  if (rows.weights && !compact && shape.each_row) {
+  if (rows.weights && shape.each_row) {
     throw Objection(
         "passed weights by row where every row travels, which would round twice; pass them by token");
   }
