@@ -25,8 +25,8 @@ def engine_of(group: int) -> Engine:
 
 def _outputs(engine: Engine, shape: Shape, zero: bool, order: int, experts: bool) -> _core.Outputs:
     zeroed = zero and shape.leaves_rows_unused()
-    maker = engine.row_makers[shape.max_tokens == 0]
-    return _core.Outputs(maker, zeroed, bool(zero and not zeroed), ORDERS[order], experts)
+    maker = engine.row_makers[not shape.max_tokens]
+    return _core.Outputs(maker, zeroed, zero and not zeroed, ORDERS[order], experts)
 
 
 def dispatch(

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -61,6 +62,15 @@ def _zeroes(zero_unused: bool | None) -> bool:
     return torch.is_grad_enabled() if zero_unused is None else bool(zero_unused)
 
 
+def _is_index(number: int) -> bool:
+    """The extension also takes numpy's integers, and integer tensors of one element."""
+    try:
+        operator.index(number)
+    except TypeError:
+        return False
+    return True
+
+
 def _goes_through_ops(tensors: Sequence[Tensor | None], numbers: Sequence[int]) -> bool:
     """The dispatcher costs more than the call, so only a call that is traced or differentiated takes it. It
     would also turn down an argument of the wrong type without a word to the peers."""
@@ -70,7 +80,7 @@ def _goes_through_ops(tensors: Sequence[Tensor | None], numbers: Sequence[int]) 
         (type(tensors[0]) is not Tensor or _needs_gradients(*tensors))
         and isinstance(tensors[0], Tensor)
         and all(t is None or (isinstance(t, Tensor) and not t.is_meta) for t in tensors)
-        and all(isinstance(n, int | torch.SymInt) for n in numbers)
+        and all(isinstance(n, int | torch.SymInt) or _is_index(n) for n in numbers)
     )
 
 

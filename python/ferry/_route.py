@@ -82,7 +82,7 @@ class Shape(NamedTuple):
 
     def leaves_rows_unused(self) -> bool:
         """Other than between one expert's rows and the next multiple of the alignment."""
-        return self.max_tokens != 0 or self.layout == SLABS
+        return bool(self.max_tokens) or self.layout == SLABS
 
 
 class Route:

@@ -1,11 +1,14 @@
 """Gradients equal those of the same layer in one process: eager, checkpointed and compiled."""
 
+from collections.abc import Callable
+
+import numpy
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import ferry
-from batch import Batch
+from batch import Batch, same
 from ranks import DEVICE, ranks
 
 HIDDEN = 8
@@ -61,6 +64,18 @@ def test_every_layout(rank):
             for layout in ("expanded", "slabs"):
                 layer.check(sharded(group, layout, **options))
                 layer.check(sharded(group, layout, by_token=True, **options))
+
+
+@pytest.mark.parametrize("integer", [numpy.int64, torch.tensor])
+@ranks(2)
+def test_integers_of_other_types(rank: int, integer: Callable[[int], object]) -> None:
+    batch = Batch([7, 12], hidden=HIDDEN, dtype=torch.float32)
+    with ferry.Group() as group:
+        for name, value in (("alignment", 4), ("max_tokens", 12), ("max_rows", 64), ("sms", 1)):
+            options = {name: integer(value)}
+            Layer(batch).check(sharded(group, "expanded", **options))
+            got = group.dispatch(batch.x, batch.ids, num_experts=12, **options)
+            same(group.combine(got.rows, got.route), batch.once_a_pick())
 
 
 @ranks(2)
