@@ -105,7 +105,7 @@ def read(path: Path) -> Dump:
         lists = {name: [int(count) for count in members.get(name, [])] for name in ("waited_ns", "expert_picks")}
         calls = [_build(Call, call) for call in members.get("calls", [])]
         dump: Dump = _build(Dump, members | lists | {"failure": failure or None, "calls": calls, "whole": whole})
-    except (LookupError, TypeError) as error:
+    except (AttributeError, LookupError, OverflowError, TypeError) as error:
         raise ValueError(f"it is damaged, or is cut short at its start ({error!r})") from error
     if not 0 <= dump.rank < dump.ranks <= 1 << 16 or len(dump.waited_ns) not in (0, dump.ranks):
         raise ValueError("it is damaged: its ranks do not add up")

@@ -192,6 +192,18 @@ def test_explain_reads_what_is_left_of_the_dumps(tmp_path, capsys):
     assert "it has version 2, and this Ferry reads 1" in capsys.readouterr().out
 
 
+@cpu_only
+@pytest.mark.parametrize("damage", [{"calls": [1]}, {"failure": {"missing": [2]}}, {"waited_ns": [float("inf")] * 3}])
+def test_explain_skips_a_damaged_dump(
+    tmp_path: Path, capsys: pytest.CaptureFixture[str], damage: dict[str, object]
+) -> None:
+    first, second = (json.loads(path.read_text()) for path in sorted(STORED.iterdir()))
+    (tmp_path / "first.json").write_text(json.dumps(first | damage))
+    (tmp_path / "second.json").write_text(json.dumps(second))
+    assert explain(tmp_path, None, None) == 0
+    assert f"Skipped {tmp_path / 'first.json'}: it is damaged" in capsys.readouterr().out
+
+
 def test_explain_names_a_late_rank_and_draws_it(tmp_path):
     """F6"""
 
