@@ -45,8 +45,9 @@ def kind_of(value: object) -> str:
 
 
 def checked_timeout(seconds: object) -> float:
-    if not isinstance(seconds, int | float) or not 0.001 <= seconds <= 1e7:
-        raise InvalidArgument(f"ferry: timeout is {seconds!r}; expected 0.001 to 1e7 seconds")
+    least, most = _settings.LEAST_TIMEOUT, _settings.MOST_TIMEOUT
+    if not isinstance(seconds, int | float) or not least <= seconds <= most:
+        raise InvalidArgument(f"ferry: timeout is {seconds!r}; expected {least:g} to {most:g} seconds")
     return float(seconds)
 
 

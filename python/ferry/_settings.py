@@ -8,9 +8,10 @@ import torch
 from ferry._errors import InvalidArgument
 
 DEFAULT_TIMEOUT = 100.0
+LEAST_TIMEOUT, MOST_TIMEOUT = 0.001, 1e7
 
 
-def _number(name: str, default: float, least: float) -> float:
+def _number(name: str, default: float, least: float, most: float) -> float:
     text = os.environ.get(name)
     if not text:
         return default
@@ -18,17 +19,17 @@ def _number(name: str, default: float, least: float) -> float:
         value = float(text)
     except ValueError:
         value = math.nan
-    if not least <= value < 1e9:
-        raise InvalidArgument(f"ferry: {name} is {text!r}; expected a number from {least:g} to 1e9")
+    if not least <= value <= most:
+        raise InvalidArgument(f"ferry: {name} is {text!r}; expected a number from {least:g} to {most:g}")
     return value
 
 
 def timeout() -> float:
-    return _number("FERRY_TIMEOUT", DEFAULT_TIMEOUT, 0.001)
+    return _number("FERRY_TIMEOUT", DEFAULT_TIMEOUT, LEAST_TIMEOUT, MOST_TIMEOUT)
 
 
 def pool_bytes() -> int:
-    return int(_number("FERRY_POOL_MIB", 4096, 0)) << 20
+    return int(_number("FERRY_POOL_MIB", 4096, 0, 1e9)) << 20
 
 
 def _switch(name: str, default: bool) -> bool:

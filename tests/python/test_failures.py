@@ -174,6 +174,7 @@ def test_no_process_group():
 def test_one_ranks_bad_setting_fails_all(rank):
     for settings, options, text in (
         ({"FERRY_TIMEOUT": "soon"}, {}, "FERRY_TIMEOUT is 'soon'"),
+        ({"FERRY_TIMEOUT": "5e8"}, {}, "FERRY_TIMEOUT is '5e8'; expected a number from 0.001 to 1e+07"),
         ({"FERRY_DEVICE": "tpu"}, {}, "FERRY_DEVICE is 'tpu'"),
         ({}, {"sms": "4"}, "sms is '4'"),
         ({}, {"device": "meta"}, "the device is meta"),
