@@ -17,6 +17,11 @@ def is_launched() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
+def gpu_of(local_rank: int) -> int | None:
+    """A node's ranks take its GPUs in turn."""
+    return local_rank % torch.cuda.device_count() if _settings.on_gpu() and torch.cuda.is_available() else None
+
+
 def _check_round_trip(group: ferry.Group) -> None:
     """Tokens pick several ranks of a node, so gateways pass rows on and sum them. Each rank scales by its number."""
     tokens, picks = max(512, group.ranks), min(group.ranks, 4)
@@ -56,9 +61,7 @@ def _wait_for(group: ferry.Group) -> None:
 def matrix() -> Iterator[str]:
     """Collective. Rank 0 gets the lines."""
     dist.init_process_group("gloo")
-    on_gpu = _settings.on_gpu() and torch.cuda.is_available()
-    device = int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count() if on_gpu else None
-    with ferry.Group(device=device) as group:
+    with ferry.Group(device=gpu_of(int(os.environ.get("LOCAL_RANK", "0")))) as group:
         _check_round_trip(group)
         ranks = range(group.ranks)
         speeds = [[_gigabytes_per_second(group, source, target) for source in ranks] for target in ranks]

@@ -31,8 +31,7 @@ class Finding(NamedTuple):
     remedy: str = ""
 
 
-def _gpus() -> Iterator[Finding]:
-    count = torch.cuda.device_count() if _settings.on_gpu() else 0
+def _gpus(count: int) -> Iterator[Finding]:
     if count == 0:
         remedy = "for a GPU, check nvidia-smi, CUDA_VISIBLE_DEVICES and FERRY_DEVICE, and use a CUDA build of torch"
         yield Finding("note", "no GPU in use, so groups run on the CPU", remedy)
@@ -51,7 +50,7 @@ def _gpus() -> Iterator[Finding]:
             yield Finding("ok", f"GPU {index} has peer access to all others")
 
 
-def _host(ranks: int) -> Iterator[Finding]:
+def _host(ranks: int, gpus: int) -> Iterator[Finding]:
     try:
         # Not every build of Python has os.memfd_create.
         if (memory := ctypes.CDLL(None, use_errno=True).memfd_create(b"ferry-doctor", 0)) < 0:
@@ -64,7 +63,7 @@ def _host(ranks: int) -> Iterator[Finding]:
     files, needed = resource.getrlimit(resource.RLIMIT_NOFILE)[0], 64 + 4 * ranks
     if files != resource.RLIM_INFINITY and files < needed:
         yield Finding("FAIL", f"a process may open only {files} files", f"run `ulimit -n {needed}`")
-    if _settings.on_gpu() and 0 < torch.cuda.device_count() < ranks and "CUDA_MPS_PIPE_DIRECTORY" not in os.environ:
+    if 0 < gpus < ranks and "CUDA_MPS_PIPE_DIRECTORY" not in os.environ:
         remedy = "for speed, start MPS: `nvidia-cuda-mps-control -d`"
         yield Finding("note", f"{ranks} ranks share fewer GPUs, and without MPS they take turns", remedy)
 
@@ -105,8 +104,7 @@ def _round_trip(rank: int, ranks: int, store: str) -> str:
     """Every token visits every rank. Returns the name of the link."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=ranks)
-    device = rank % torch.cuda.device_count() if _settings.on_gpu() and torch.cuda.is_available() else None
-    with ferry.Group(device=device, timeout=30) as group:
+    with ferry.Group(device=_cluster.gpu_of(rank), timeout=30) as group:
         x = (torch.arange(256 * 1024, device=group.device) % 251 + rank).float().view(256, 1024)
         picks = (torch.arange(min(ranks, 64), device=group.device) + rank).remainder(ranks).expand(len(x), -1)
         received = group.dispatch(x, picks, num_experts=ranks)
@@ -132,9 +130,10 @@ def _trial(ranks: int) -> Iterator[Finding]:
 def _findings(ranks: int | None) -> Iterator[Finding]:
     yield Finding("ok", f"Ferry {ferry.__version__}, torch {torch.__version__}")
     try:
-        yield from _gpus()
-        ranks = ranks or max(2, torch.cuda.device_count() if _settings.on_gpu() else 0)
-        yield from _host(ranks)
+        gpus = torch.cuda.device_count() if _settings.on_gpu() else 0
+        ranks = ranks or max(2, gpus)
+        yield from _gpus(gpus)
+        yield from _host(ranks, gpus)
         yield _drop_in()
         yield from _network()
         yield from _between_ranks() if _cluster.is_launched() else _trial(ranks)

@@ -3,12 +3,12 @@
 import functools
 from typing import Any, NoReturn, TypeVar
 
-import torch
 import torch.distributed as dist
 from torch import nn
 
 from ferry._errors import InvalidArgument
 from ferry._group import Group
+from ferry._ops import SUMMABLE
 from ferry.nn._layer import MoE, layers_of
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -25,7 +25,7 @@ def _check(name: str, experts: Any) -> None:
     tensors = experts.state_dict()
     if tensors.keys() != set(_weight_names(experts).values()) or getattr(experts, "has_post_expert_norm", False):
         raise InvalidArgument(f"ferry: {name} has {sorted(tensors)}; only plain experts can be sharded")
-    if any(tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32) for tensor in tensors.values()):
+    if any(tensor.dtype not in SUMMABLE for tensor in tensors.values()):
         raise InvalidArgument(f"ferry: {name} is not bfloat16, float16 or float32; load the model in one of those")
 
 
