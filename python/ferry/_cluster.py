@@ -17,6 +17,11 @@ def is_launched() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
+def local_ranks() -> int:
+    """Those that a launcher has started on this node, or 0 if none says."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "0")) if is_launched() else 0
+
+
 def gpu_of(local_rank: int) -> int | None:
     """A node's ranks take its GPUs in turn."""
     return local_rank % torch.cuda.device_count() if _settings.on_gpu() and torch.cuda.is_available() else None

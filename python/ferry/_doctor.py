@@ -131,7 +131,7 @@ def _findings(ranks: int | None) -> Iterator[Finding]:
     yield Finding("ok", f"Ferry {ferry.__version__}, torch {torch.__version__}")
     try:
         gpus = torch.cuda.device_count() if _settings.on_gpu() else 0
-        ranks = ranks or max(2, gpus)
+        ranks = ranks or _cluster.local_ranks() or max(2, gpus)
         yield from _gpus(gpus)
         yield from _host(ranks, gpus)
         yield _drop_in()

@@ -9,7 +9,11 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
+import torch
+
 import ferry
+from ferry import _doctor
 from ranks import DEVICE, ON_GPU, cpu_only
 
 BENCH_SCRIPTS = Path(__file__).parents[2] / "bench"
@@ -96,3 +100,18 @@ def test_doctor_says_what_to_mend():
     assert done.returncode == 1
     assert "FAIL round trip" in done.stdout
     assert "FERRY_POOL_MIB is 'plenty'" in done.stdout
+
+
+@cpu_only
+@pytest.mark.parametrize(("local_ranks", "gpus"), [(1, 1), (8, 2)])
+def test_doctor_counts_the_ranks_that_a_launcher_put_here(
+    monkeypatch: pytest.MonkeyPatch, capsys: pytest.CaptureFixture[str], local_ranks: int, gpus: int
+) -> None:
+    for name, value in {"FERRY_DEVICE": "cuda", "RANK": 0, "WORLD_SIZE": 16, "LOCAL_WORLD_SIZE": local_ranks}.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.delenv("CUDA_MPS_PIPE_DIRECTORY", raising=False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    for step in ("_gpus", "_network", "_between_ranks"):
+        monkeypatch.setattr(_doctor, step, lambda *arguments: ())
+    _doctor.examine(None)
+    assert re.findall(r"(\d+) ranks share fewer GPUs", capsys.readouterr().out) == ["8"] * (local_ranks > gpus)
