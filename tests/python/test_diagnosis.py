@@ -205,8 +205,6 @@ def test_explain_skips_a_damaged_dump(
 
 
 def test_explain_names_a_late_rank_and_draws_it(tmp_path):
-    """F6"""
-
     def body(rank):
         batch = Batch([4, 4, 4], ids=[5, 5, 0])
         with ferry.Group(sms=1) as group:

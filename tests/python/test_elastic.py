@@ -254,7 +254,6 @@ def test_a_deferred_epilogue(rank):
 @pytest.mark.parametrize("with_event", [False, True])
 @ranks(2)
 def test_memory_stays_flat_while_the_host_runs_ahead(rank, with_event):
-    """G4"""
     torch.use_deterministic_algorithms(True)
     torch.utils.deterministic.fill_uninitialized_memory = True
     batch = Batch([128, 100], hidden=2048)

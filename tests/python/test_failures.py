@@ -115,7 +115,7 @@ def test_no_memory_for_the_output(rank):
 
 @ranks(2)
 def test_a_late_rank_holds_up_no_other_thread(rank):
-    """F4. The late rank comes only when the other's second thread has run."""
+    """The late rank comes only when the other's second thread has run."""
     batch = Batch([5, 6])
     with ferry.Group(timeout=10) as group:
         if rank == 0:
@@ -130,7 +130,6 @@ def test_a_late_rank_holds_up_no_other_thread(rank):
 
 @ranks(2)
 def test_ctrl_c(rank):
-    """F4"""
     batch = Batch([5, 6])
     with ferry.Group(timeout=3600) as group:
         if rank == 0:
@@ -186,8 +185,6 @@ def test_one_ranks_bad_setting_fails_all(rank):
 
 @ranks(2)
 def test_groups_leave_nothing_behind(rank):
-    """F7"""
-
     def held():
         gc.collect()
         maps = Path("/proc/self/maps").read_text().count("memfd:")
@@ -213,7 +210,6 @@ def test_groups_leave_nothing_behind(rank):
 
 @ranks(3)
 def test_destroy_in_any_order_twice_and_after_the_process_group(rank):
-    """F7"""
     batch = Batch([5, 6, 7])
     buffer = deep_ep.ElasticBuffer(dist.group.WORLD, explicitly_destroy=True)
     rows, ids, *_ = buffer.dispatch(batch.x, batch.ids, num_experts=12)
@@ -240,7 +236,6 @@ assert got.rows[:, 0].tolist() == [1, 1, 1, 2, 2, 2]
 
 
 def test_a_program_that_closes_nothing_exits_cleanly(tmp_path):
-    """F7"""
     command = [sys.executable, "-c", LEAVES_IT_OPEN, f"file://{tmp_path}/store"]
     programs = [subprocess.Popen([*command, str(rank)]) for rank in range(2)]
     assert [program.wait(120) for program in programs] == [0, 0]

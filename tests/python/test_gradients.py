@@ -93,7 +93,7 @@ def test_only_the_experts_train(rank):
 
 @ranks(4)
 def test_empty_ranks(rank):
-    """S4. A rank that receives nothing skips its experts, so its rows are not even part of its graph."""
+    """A rank that receives nothing skips its experts, so its rows are not even part of its graph."""
     with ferry.Group() as group:
 
         def forward(x, ids, weights, gains):

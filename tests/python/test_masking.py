@@ -16,7 +16,6 @@ from ranks import DEVICE, graphed, ranks, run, synchronize, wait_until
 
 
 def test_a_replacement_takes_a_dead_ranks_place(tmp_path, capsys):
-    """F5"""
     tokens = [7, 5, 9]
 
     def layer(group, batch):

@@ -70,7 +70,7 @@ def check(group, batch, quantize, scale_group, layout="expanded", order="row_maj
 
 @ranks(2)
 def test_any_hidden_size(rank):
-    """S1, and rows that travel in several pieces."""
+    """The widest rows travel in several pieces."""
     with ferry.Group() as group:
         for hidden, dtype in (
             (2880, torch.bfloat16),
@@ -98,7 +98,6 @@ def test_every_layout_and_order_of_scales(rank):
 
 @ranks(2)
 def test_rows_that_break_quantizers(rank):
-    """S7"""
     batch = noisy([8, 8], 512, experts=4, picks=2, ids=[0, 3])
     for x, ids in zip(batch.all_x, batch.all_ids, strict=True):
         x[0], x[1], x[2, ::7], x[3, ::9], x[4], ids[4], x[5, 3] = 0, 1e-30, 3e38, torch.inf, torch.nan, -1, torch.nan
