@@ -6,9 +6,12 @@ import inspect
 import multiprocessing
 import multiprocessing.connection
 import os
+import subprocess
+import sys
 import tempfile
 import time
 import traceback
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,6 +24,9 @@ ON_GPU = DEVICE == "cuda"
 gpu_only = pytest.mark.skipif(not ON_GPU, reason="needs FERRY_DEVICE=cuda")
 cpu_only = pytest.mark.skipif(ON_GPU, reason="does not depend on the device")
 one_node = pytest.mark.skipif("FERRY_TEST_NODE_SIZE" in os.environ, reason="expects the ranks to share a node")
+# Arguments of `python`, and of `ferry bench`.
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+SMALL_BENCH = ["--device", DEVICE, "--tokens", "16", "--hidden", "256", "--calls", "1", "--runs", "1", "--json"]
 
 
 def _be_rank(rank, count, store, body, report):
@@ -76,6 +82,18 @@ def ranks(count):
         return wrapper
 
     return decorate
+
+
+def python(*arguments: str | Path, **settings: str) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=300, check=False)
+
+
+def exit_codes(program: str, folder: Path) -> list[int]:
+    """Runs `program` in two new interpreters. Its arguments are the address of a store, and its rank."""
+    command = [sys.executable, "-c", program, f"file://{folder}/store"]
+    processes = [subprocess.Popen([*command, str(rank)]) for rank in range(2)]
+    return [process.wait(120) for process in processes]
 
 
 def synchronize():

@@ -188,9 +188,7 @@ def test_low_latency_formats_handle_and_statistics(rank):
         )
         assert (event.event, hook, rows.shape, counts.dtype) == (None, None, (4, 24, 1024), torch.int32)
         assert scales.mT.is_contiguous()
-        every_rows, every_scales = zip(*(quantized(x, round_scale) for x in batch.all_x), strict=True)
-        if ue8m0:
-            every_scales = [(s.view(torch.int32) >> 23).to(torch.uint8).view(torch.int32) for s in every_scales]
+        every_rows, every_scales = zip(*(quantized(x, round_scale, packed=ue8m0) for x in batch.all_x), strict=True)
         batch.check_slabs(rows, counts, every_rows)
         batch.check_slabs(scales, counts, every_scales)
     assert load.tolist() == [3 * count for count in batch.counts()]

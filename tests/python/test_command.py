@@ -5,7 +5,6 @@ import json
 import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,15 +13,9 @@ import torch
 
 import ferry
 from ferry import _doctor
-from ranks import DEVICE, ON_GPU, cpu_only
+from ranks import ON_GPU, SMALL_BENCH, TORCHRUN, cpu_only, python
 
 BENCH_SCRIPTS = Path(__file__).parents[2] / "bench"
-SMALL = ["--device", DEVICE, "--tokens", "16", "--hidden", "256", "--calls", "1", "--runs", "1", "--json"]
-
-
-def python(*arguments, **settings):
-    command = [sys.executable, *arguments]
-    return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=300, check=False)
 
 
 @cpu_only
@@ -36,13 +29,12 @@ def test_compat_path_wins_over_another_deep_ep(tmp_path):
 
 @cpu_only
 def test_bench():
-    report = json.loads(python("-m", "ferry", "bench", "--ranks", "3", "--no-baseline", *SMALL).stdout)
+    report = json.loads(python("-m", "ferry", "bench", "--ranks", "3", "--no-baseline", *SMALL_BENCH).stdout)
     assert (report["ranks"], report["results"][0]["call"]) == (3, "dispatch")
 
 
 def test_bench_under_torchrun():
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
-    report = json.loads(python(*torchrun, "-m", "ferry", "bench", *SMALL).stdout)
+    report = json.loads(python(*TORCHRUN, "-m", "ferry", "bench", *SMALL_BENCH).stdout)
     assert report["ranks"] == 2
     assert report["results"][0]["link_bytes"] > 0
 

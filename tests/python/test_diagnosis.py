@@ -17,7 +17,7 @@ import ferry
 from batch import Batch
 from ferry import _core
 from ferry._explain import explain
-from ranks import cpu_only, gpu_only, graphed, one_node, ranks, run, synchronize
+from ranks import cpu_only, gpu_only, graphed, one_node, ranks, run, synchronize, wait_until
 
 SCANNER = re.compile(
     r"^(Warning: DeepEP timeout for (dispatch|combine) receive, rank (?P<rank>\d+), local_expert_idx \d+, "
@@ -147,8 +147,7 @@ def test_a_timeout_has_fields_a_logged_line_and_a_dump(tmp_path, capfd):
                 assert (record.waited >= record.limit) == (rank == 0)
                 source = (Path(__file__).parents[2] / record.file).read_text().splitlines()
                 assert "FERRY_WAIT_FOR(header)" in source[record.line - 1]
-                while not log.read_text():
-                    time.sleep(0.01)
+                wait_until(log.read_text)
                 assert log.read_text() == f"{error}\n"
             dist.barrier()
 

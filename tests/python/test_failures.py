@@ -18,7 +18,7 @@ import torch.distributed as dist
 import deep_ep
 import ferry
 from batch import Batch, same
-from ranks import DEVICE, ON_GPU, cpu_only, ranks, refused, synchronize
+from ranks import DEVICE, ON_GPU, cpu_only, exit_codes, ranks, refused, synchronize
 
 ELSEWHERE = "cpu" if ON_GPU else "meta"
 
@@ -236,9 +236,7 @@ assert got.rows[:, 0].tolist() == [1, 1, 1, 2, 2, 2]
 
 
 def test_a_program_that_closes_nothing_exits_cleanly(tmp_path):
-    command = [sys.executable, "-c", LEAVES_IT_OPEN, f"file://{tmp_path}/store"]
-    programs = [subprocess.Popen([*command, str(rank)]) for rank in range(2)]
-    assert [program.wait(120) for program in programs] == [0, 0]
+    assert exit_codes(LEAVES_IT_OPEN, tmp_path) == [0, 0]
 
 
 @cpu_only

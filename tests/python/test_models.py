@@ -1,9 +1,6 @@
 """`ferry.nn`: the layer, and sharded transformers models against unsharded ones."""
 
 import copy
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -23,7 +20,7 @@ from transformers import (
 
 import ferry
 from batch import Batch, same
-from ranks import DEVICE, gpu_only, graphed, ranks, run
+from ranks import DEVICE, TORCHRUN, gpu_only, graphed, python, ranks, run
 
 SMALL = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": 0}
 SMALL |= {"num_key_value_heads": 4, "num_experts_per_tok": 2, "intermediate_size": 24, "initializer_range": 0.2}
@@ -195,10 +192,8 @@ def test_what_cannot_be_sharded_is_left_whole(rank, tmp_path):
 
 
 def example(name, *arguments):
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
-    command = [sys.executable, *torchrun, EXAMPLES / name, *arguments]
     settings = {} if DEVICE == "cuda" else {"CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=300, check=False)
+    done = python(*TORCHRUN, EXAMPLES / name, *arguments, **settings)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import subprocess
 import sys
 
 import pytest
@@ -12,7 +11,7 @@ import torch.distributed as dist
 import deep_ep
 import ferry
 from batch import Batch, same
-from ranks import DEVICE, graphed, ranks, synchronize
+from ranks import SMALL_BENCH, TORCHRUN, exit_codes, graphed, python, ranks, synchronize
 
 
 @ranks(4)
@@ -88,16 +87,13 @@ assert rows.sum() == 2000 * 1024 * (1 - rank)
 
 
 def test_a_process_that_ends_first_delivers_what_it_has_sent(tmp_path):
-    command = [sys.executable, "-c", ENDS_AT_ONCE, f"file://{tmp_path}/store"]
-    programs = [subprocess.Popen([*command, str(rank)]) for rank in range(2)]
-    assert [program.wait(120) for program in programs] == [0, 0]
+    assert exit_codes(ENDS_AT_ONCE, tmp_path) == [0, 0]
 
 
 def on_two_nodes(*arguments):
     """Returns what `ferry` prints, under a torchrun whose processes each play a node."""
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
     node = ["--no-python", "sh", "-c", 'FERRY_NODE=n$RANK exec "$@"', "sh", sys.executable, "-m", "ferry"]
-    done = subprocess.run([sys.executable, *torchrun, *node, *arguments], capture_output=True, text=True, check=False)
+    done = python(*TORCHRUN, *node, *arguments)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -110,6 +106,5 @@ def test_doctor_on_every_node():
 
 
 def test_bench_on_every_node():
-    small = ["--device", DEVICE, "--tokens", "16", "--hidden", "256", "--calls", "1", "--runs", "1", "--json"]
-    first = json.loads(on_two_nodes("bench", *small))["results"][0]
+    first = json.loads(on_two_nodes("bench", *SMALL_BENCH))["results"][0]
     assert first["wire_bytes"] == first["link_bytes"] > 0
