@@ -95,7 +95,8 @@ def main() -> None:
     figures |= {f"{name}, host us": host_microseconds(call) for name, call in calls.items()}
     if rank == 0:
         print("\n".join(f"{figure:8.1f}  {name}" for name, figure in figures.items()))
-    device_mib()
+    torch.cuda.synchronize()
+    dist.barrier()  # no rank leaves while a peer's calls still run
 
 
 if __name__ == "__main__":

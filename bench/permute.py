@@ -9,6 +9,7 @@ import __future__
 
 import argparse
 import ast
+import functools
 import importlib.util
 import statistics
 from collections.abc import Callable
@@ -76,13 +77,13 @@ def measure(tokens: int, libraries: dict[str, Any]) -> None:
 
     print(f"{received} rows and {picks} picks{'scatter, us':>22}{'gather, us':>12}")
     for name, library in libraries.items():
-        scatter = microseconds(lambda at=library: at.ep_scatter_from_psum(x, scales, ids, psum, *outputs))  # type: ignore[misc]
-        gather = microseconds(lambda at=library: at.ep_gather(results, ids, weights, index, out))  # type: ignore[misc]
+        scatter = microseconds(functools.partial(library.ep_scatter_from_psum, x, scales, ids, psum, *outputs))
+        gather = microseconds(functools.partial(library.ep_gather, results, ids, weights, index, out))
         print(f"  {name:<34}{scatter:>10.1f}{gather:>12.1f}")
     floors = []
     for row_bytes in (HIDDEN + HIDDEN // 32, 2 * HIDDEN):
         source, target = torch.empty(2, (received + picks) // 2, row_bytes, dtype=torch.uint8)
-        floors.append(microseconds(lambda source=source, target=target: target.copy_(source)))  # type: ignore[misc]
+        floors.append(microseconds(functools.partial(target.copy_, source)))
     print(f"  {'a plain copy of as many bytes':<34}{floors[0]:>10.1f}{floors[1]:>12.1f}")
 
 
