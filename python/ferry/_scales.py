@@ -22,9 +22,9 @@ _WHOLE_ROW = -1
 class Scaling(NamedTuple):
     """As integers, which a custom op can take."""
 
-    quantizer: int = 0
-    group: int = 0
-    order: int = 0
+    quantizer: int
+    group: int
+    order: int
 
     @classmethod
     def of(cls, engine: Engine, quantize: Quantizer | None, group: int | str | None, order: ScaleOrder) -> "Scaling":

@@ -139,7 +139,7 @@ class _Buffer:
         sm_read_gbs: float = 200,
         sm_write_gbs: float = 50,
     ) -> int:
-        """The SMs that fill the link, or half of the GPU if nothing is to run beside the calls."""
+        """The SMs that fill the link. If nothing is to run beside the calls, at least 64 where the rank has them."""
         transport = self._transport
         sms = transport.default_sms
         if nvlink_gbs > 0:  # an SM sends and receives at once
