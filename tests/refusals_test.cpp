@@ -176,6 +176,25 @@ TEST_P(Suite, BadDispatchArguments) {
   });
 }
 
+TEST_P(Suite, ACallerThatFailsWhileItWaitsTakesOneTurn) {
+  run(3, [](Rank& r) {
+    Refusals test(r, Layout::compact, 0);
+    const auto fails = [](Arguments& a) {
+      a.outputs.while_waiting = [] { throw std::runtime_error("full"); };
+    };
+    const auto call = test.dispatch(fails);
+    EXPECT_THAT(r.rank == kCulprit ? r.failure_of<SystemError>(test.group(), kCulprit, call)
+                                   : r.failure_of<Refused>(test.group(), kCulprit, call),
+                HasSubstr("could not go on: full"));
+    // Here the device has refused the call by itself.
+    test.expect_refusal(test.dispatch([&](Arguments& a) {
+      fails(a);
+      a.routing.alignment = 2;
+    }),
+                        HasSubstr("alignment"));
+  });
+}
+
 TEST_P(Suite, BadCombineArguments) {
   run(3, [](Rank& r) {
     Refusals test(r, Layout::compact, 0);

@@ -129,6 +129,9 @@ struct Outputs {
   std::optional<View> all_rank_ends = std::nullopt;
   /// Default: the group's pool, and ordinary memory once that is full.
   Allocator allocator = nullptr;
+  /// A dispatch that waits for its counts calls this first, while the GPU works them out: an allocator may
+  /// get memory ready. If it throws, the call is refused.
+  std::function<void()> while_waiting = nullptr;
 };
 
 /// What `Group::count` fills in.

@@ -113,14 +113,15 @@ Dispatched TensorGroup::send(const TokenArguments& arguments, const Way& way, nb
         arguments.quantizer,
         torch_.small_integer(arguments.scale_group, "scale_group"),
         torch_.optional_view(arguments.global_scale, {"global_scale", 1, {Type::float32}})};
-    OutputMaker made(torch_, arguments, tokens, wishes);
+    OutputMaker made(torch_, arguments, tokens, wishes, forecasts_);
     const Outputs outputs{
         .zero_padding = wishes.zero_padding,
         .scale_order = wishes.scale_order,
         .experts = wishes.experts,
         .expert_load = torch_.optional_view(wishes.expert_load, {"expert_load", 1, {Type::int32}}),
         .all_rank_ends = torch_.optional_view(wishes.all_rank_ends, {"all_rank_ends", 2, {Type::int32}}),
-        .allocator = made.allocator()};
+        .allocator = made.allocator(),
+        .while_waiting = [&] { made.make_spares(); }};
     const auto how = way();
     const Launch where = read(launch);
 
@@ -132,6 +133,7 @@ Dispatched TensorGroup::send(const TokenArguments& arguments, const Way& way, nb
       if (launch.split) raised_in_callback() = nullptr;
     });
 
+    made.finish();
     Dispatched result;
     if (sent.received.route.ranks > 0) {
       result = {made[Part::rows], made[Part::scales], made[Part::experts], made[Part::weights]};

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "ferry/group.hpp"
+#include "forecast.hpp"
 #include "tensors.hpp"
 
 namespace ferry::python {
@@ -112,6 +113,7 @@ class TensorGroup {
 
   Torch torch_;
   std::shared_ptr<Group> group_;
+  ByPart<Forecast> forecasts_;
 };
 
 }  // namespace ferry::python

@@ -9,28 +9,81 @@ namespace ferry::python {
 class OutputMaker {
  public:
   OutputMaker(const Torch& torch, const TokenArguments& arguments, const Tokens& tokens,
-              const OutputArguments& outputs)
-      : torch_(torch), arguments_(arguments), tokens_(tokens), outputs_(outputs) {}
+              const OutputArguments& outputs, ByPart<Forecast>& forecasts)
+      : torch_(torch), arguments_(arguments), tokens_(tokens), outputs_(outputs), forecasts_(forecasts) {}
 
   // The tensors own the memory, and whoever makes the call keeps them.
   Allocator allocator() {
     return [this](std::size_t bytes, Part part, const Route& route) {
       void* const data = part == Part::table && joined_table_ != nullptr ? joined_table_ : with_gil([&] {
         const bool joins = outputs_.joined_route && part == Part::origins && route.table.data == nullptr;
-        return joins ? join(bytes, route) : keep(part, make(bytes, part, route));
+        return joins ? join(bytes, route) : keep(part, obtain(bytes, part, route));
       });
       return std::shared_ptr<void>(std::shared_ptr<void>(), data);
     };
   }
 
-  [[nodiscard]] nb::object operator[](Part part) const {
-    const nb::object& tensor = made_.at(static_cast<int>(part));
-    return tensor.is_valid() ? tensor : nb::none();
+  // For `Outputs::while_waiting`: makes flat tensors of the sizes that are forecast.
+  void make_spares() {
+    forecasting_ = !outputs_.zeroed;
+    if (!forecasting_) return;
+    with_gil([&] {
+      for (const Part part : kSizedByCounts) make_spare(part);
+    });
   }
 
+  // Once the call is launched: gives the spares their shapes.
+  void finish() {
+    if (!forecasting_) return;
+    for (const Part part : kSizedByCounts) {
+      const Output& output = at(part);
+      if (output.form) output.tensor.attr("as_strided_")(output.form->sizes, output.form->strides);
+      forecasts_.at(static_cast<int>(part)).note(output.needed);
+    }
+  }
+
+  [[nodiscard]] nb::object operator[](Part part) { return at(part).tensor; }
+
  private:
+  static constexpr std::array kSizedByCounts{Part::origins, Part::rows, Part::scales, Part::experts,
+                                             Part::weights};
+
+  struct Output {
+    nb::object tensor = nb::none();
+    Room needed;
+    nb::object spare;
+    Room spare_room;
+    std::optional<Form> form;  // if the tensor is the spare
+  };
+
+  Output& at(Part part) { return made_.at(static_cast<int>(part)); }
+
+  void make_spare(Part part) {
+    const Room room = forecasts_.at(static_cast<int>(part)).room();
+    if (room.bytes == 0) return;
+    const auto elements = static_cast<std::int64_t>(room.bytes) / nb::cast<int>(room.dtype.attr("itemsize"));
+    try {
+      at(part).spare = make(part, Form::dense(elements), room.dtype);
+      at(part).spare_room = room;
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_RuntimeError)) throw;  // Out of memory: the call may need less.
+    }
+  }
+
+  nb::object obtain(std::size_t bytes, Part part, const Route& route) {
+    Output& output = at(part);
+    const Form form = form_of(part, bytes, route);
+    output.needed = {dtype_of(part, route), bytes};
+    if (output.spare_room.suits(output.needed)) {
+      output.form = form;
+      return std::move(output.spare);
+    }
+    output.spare.reset();
+    return make(part, form, output.needed.dtype);
+  }
+
   void* keep(Part part, const nb::object& tensor) {
-    made_.at(static_cast<int>(part)) = tensor;
+    at(part).tensor = tensor;
     if (outputs_.zeroed && (part == Part::rows || part == Part::scales || part == Part::weights))
       tensor.attr("zero_")();
     return torch_.data_of(tensor);
@@ -44,60 +97,59 @@ class OutputMaker {
     return static_cast<std::int32_t*>(joined_table_) + words;
   }
 
-  [[nodiscard]] nb::object make(std::size_t bytes, Part part, const Route& route) const {
-    const nb::handle int32 = torch_.dtype_of(Type::int32);
-    const bool compact = route.layout == Layout::compact;
-    const auto labels = [&] { return compact ? form_of(route, route.picks) : form_of(route); };
+  [[nodiscard]] nb::object make(Part part, const Form& form, nb::handle dtype) const {
+    const bool ordinary = part != Part::rows || outputs_.make_rows.is_none();
+    return ordinary ? torch_.empty(form, dtype) : outputs_.make_rows(form.sizes, form.strides, dtype);
+  }
+
+  [[nodiscard]] nb::object dtype_of(Part part, const Route& route) const {
+    if (part == Part::rows)
+      return casts() ? nb::borrow(torch_.dtype_of(tokens_.quantizer)) : torch_.dtype_of(arguments_.x);
+    if (part == Part::scales && !casts()) return torch_.dtype_of(arguments_.scales);
+    const bool packed = tokens_.quantizer == Quantizer::fp8_ue8m0 || tokens_.quantizer == Quantizer::nvfp4;
+    Type type = Type::int32;
+    if (part == Part::weights || (part == Part::scales && !packed)) type = Type::float32;
+    if (part == Part::experts && route.layout == Layout::compact) type = route.id_type;
+    return nb::borrow(torch_.dtype_of(type));
+  }
+
+  [[nodiscard]] Form form_of(Part part, std::size_t bytes, const Route& route) const {
+    const int origin_words = route.picks + 2;
     switch (part) {
       case Part::table:
-        return torch_.empty(Form::dense(route.table_words()), int32);
+        return Form::dense(route.table_words());
       case Part::origins:
-        return torch_.empty(
-            Form::dense(static_cast<std::int64_t>(bytes / sizeof(std::int32_t)) / (route.picks + 2),
-                        route.picks + 2),
-            int32);
+        return Form::dense(static_cast<std::int64_t>(bytes / sizeof(std::int32_t)) / origin_words,
+                           origin_words);
       case Part::rows:
-        return make_rows(route);
+        return by_row(route, tokens_.received_columns());
       case Part::scales:
-        return make_scales(route);
+        return form_of_scales(route);
       case Part::experts:
-        return torch_.empty(labels(), compact ? torch_.dtype_of(route.id_type) : int32);
       case Part::weights:
         break;
     }
-    return torch_.empty(labels(), torch_.dtype_of(Type::float32));
+    return route.layout == Layout::compact ? by_row(route, route.picks) : by_row(route);
   }
 
-  [[nodiscard]] nb::object make_rows(const Route& route) const {
-    const nb::object dtype =
-        casts() ? nb::borrow(torch_.dtype_of(tokens_.quantizer)) : torch_.dtype_of(arguments_.x);
-    const Form form = form_of(route, tokens_.received_columns());
-    return outputs_.make_rows.is_none() ? torch_.empty(form, dtype)
-                                        : outputs_.make_rows(form.sizes, form.strides, dtype);
-  }
-
-  [[nodiscard]] nb::object make_scales(const Route& route) const {
-    const bool packed = tokens_.quantizer == Quantizer::fp8_ue8m0 || tokens_.quantizer == Quantizer::nvfp4;
-    const nb::object dtype = casts() ? nb::borrow(torch_.dtype_of(packed ? Type::int32 : Type::float32))
-                                     : torch_.dtype_of(arguments_.scales);
+  [[nodiscard]] Form form_of_scales(const Route& route) const {
     const std::int64_t columns = tokens_.received_scale_columns();
     const bool slabs = route.layout == Layout::slabs;
     const std::int64_t rows = slabs ? route.slab_rows : route.rows;
     if (outputs_.scale_order == ScaleOrder::tiled) {
       const std::int64_t tiles = (rows + 127) / 128;
-      return torch_.empty(slabs ? Form::dense(route.local_experts, tiles, columns, 32, 4)
-                                : Form::dense(tiles, columns, 32, 4),
-                          dtype);
+      return slabs ? Form::dense(route.local_experts, tiles, columns, 32, 4)
+                   : Form::dense(tiles, columns, 32, 4);
     }
-    Form form = form_of(route, columns);
+    Form form = by_row(route, columns);
     if (const std::int64_t stride = (rows + 3) / 4 * 4; outputs_.scale_order == ScaleOrder::column_major)
       form.strides = slabs ? nb::make_tuple(columns * stride, 1, stride) : nb::make_tuple(1, stride);
-    return torch_.empty(form, dtype);
+    return form;
   }
 
   [[nodiscard]] bool casts() const { return tokens_.quantizer != Quantizer::none; }
 
-  static Form form_of(const Route& route, auto... columns) {
+  static Form by_row(const Route& route, auto... columns) {
     return route.layout == Layout::slabs ? Form::dense(route.local_experts, route.slab_rows, columns...)
                                          : Form::dense(route.rows, columns...);
   }
@@ -106,7 +158,9 @@ class OutputMaker {
   const TokenArguments& arguments_;
   const Tokens& tokens_;
   const OutputArguments& outputs_;
-  std::array<nb::object, static_cast<int>(Part::weights) + 1> made_;
+  ByPart<Forecast>& forecasts_;
+  bool forecasting_ = false;
+  ByPart<Output> made_;
   void* joined_table_ = nullptr;
 };
 

@@ -213,13 +213,27 @@ class Dispatcher {
     follow(call_, route_);
   }
 
+  // What it throws must wait: if the device has ended the call, a refusal would take a second turn.
+  [[nodiscard]] std::exception_ptr let_caller_prepare() const {
+    try {
+      if (outputs_.while_waiting) outputs_.while_waiting();
+    } catch (const std::exception&) {
+      return std::current_exception();
+    }
+    return nullptr;
+  }
+
   const core::Tally& wait_for_counts() {
     make_table();
     core::Tally& tally = call_.lane.mailbox->tally;
     core::store_relaxed(tally.agreed, 0U);
     turn_.run(call_, {.open = true, .tally = true});
+    const std::exception_ptr failure = let_caller_prepare();
     backend_.wait(launch_.stream, tally.agreed);
-    if (core::load_acquire(tally.agreed) != 0 && !engine_.watchdog().halted()) return tally;
+    if (core::load_acquire(tally.agreed) != 0 && !engine_.watchdog().halted()) {
+      if (failure) std::rethrow_exception(failure);
+      return tally;
+    }
     turn_.end();
     engine_.watchdog().throw_next();
     throw Refused(

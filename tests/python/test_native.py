@@ -45,6 +45,31 @@ def test_every_layout(rank):
 
 
 @ranks(2)
+def test_outputs_that_were_made_during_the_wait(rank):
+    def spare_bytes(tensor):
+        return tensor.untyped_storage().nbytes() - tensor.nbytes
+
+    # Each step's tokens, and those for which its outputs have room.
+    steps = [(64, 64), (60, 60), (56, 64), (64, 64), (70, 70), (55, 70), (40, 40), (36, 36), (0, 0), (40, 40)]
+    with ferry.Group() as group:
+        for layout in ("compact", "expanded"):
+            kept = []
+            for seed, (tokens, room) in enumerate(steps):
+                batch = Batch([tokens, tokens], seed=seed, ids=[0, 6, -1])
+                got = dispatch(group, batch, layout=layout)
+                assert got.rows.shape == (2 * tokens, 256)
+                assert all(tensor.is_contiguous() for tensor in (got.rows, got.experts, got.weights))
+                assert spare_bytes(got.weights) * tokens == got.weights.nbytes * (room - tokens), (layout, seed)
+                kept.append((batch, got))
+            for batch, got in kept:
+                if layout == "compact":
+                    batch.check_compact(got.rows, got.experts, got.weights)
+                else:
+                    batch.check_grouped(got.rows, got.route.expert_ends, got.weights)
+                same(group.combine(got.rows, got.route), batch.once_a_rank())
+
+
+@ranks(2)
 def test_any_dtype_and_strided_rows(rank):
     with ferry.Group() as group:
         for dtype in (torch.float64, torch.int16, torch.uint8, torch.float8_e5m2, torch.float16):
