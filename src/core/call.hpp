@@ -81,8 +81,8 @@ struct Lane {
   // Null unless the group spans nodes.
   ParcelQueue* parcels = nullptr;
   Tickets* tickets = nullptr;
-  i64 ring_shift =
-      0;  // from their places in the boxes to the rings of other nodes' ranks, in the GPU's memory
+  // With GPU Direct: how far the rings of other nodes' ranks lie from their places in the boxes.
+  i64 ring_shift = 0;
   Map map;
 
   [[nodiscard]] FERRY_HD bool masks() const { return !FERRY_IS_UNMASKED && standings != nullptr; }

@@ -35,6 +35,8 @@ class Reply {
   }
 
  private:
+  // An agent with no other stream loads the token's first row before the credits are in, which keeps the trip
+  // to memory out of a slot's cycle. If they are late, it holds that row and resumes there.
   FERRY_HD bool serve(i32 rank, Item item) {
     const Shape& shape = call_.header.shape;
     const Peer& peer = frame_.peers[rank];
@@ -42,20 +44,19 @@ class Reply {
     const Format::Span span = call_.format.bytes_of(item.piece);
     const i32 bytes = peer.way_out == Way::direct ? 0 : span.size;  // pulled rows leave only the note to send
     auto& mover = agent_.mover();
-    if (!loaded_) {
+    if (!holds_row_) {
       list_terms(token, span.first);
       list_legs(rank, item, token);
-      // Loading before the credit is in keeps the trip to memory out of the slot's cycle.
       if (!walk_.alone() && !legs_.open()) return false;
     }
     for (const i32 i : below(legs_.size())) {
-      if (!loaded_) {
+      if (!holds_row_) {
         mover.recycle();
         if (shape.weights && i == 0) write_note(token);
         load(i, shape.each_row ? 1 : terms_, bytes);
       }
-      loaded_ = i == 0 && !legs_.open();
-      if (loaded_) return false;
+      holds_row_ = i == 0 && !legs_.open();
+      if (holds_row_) return false;
       mover.store(legs_.data() + i, 1, bytes, call_.format.note_bytes());
     }
     legs_.hold(call_.format, bytes, 0);
@@ -114,7 +115,7 @@ class Reply {
   QueueWalk<Agent> walk_;
   Deliveries<Agent> legs_;
   i32 terms_ = 0;
-  bool loaded_ = false;
+  bool holds_row_ = false;
 };
 
 // Token side: sums the biases and then what came back for each token, in the order of its picks.
@@ -154,6 +155,8 @@ class Gather {
   }
 
  private:
+  static constexpr i32 kEveryNode = -1;
+
   // Whether or not gateways have summed the other nodes' rows, the bits are the same.
   [[nodiscard]] FERRY_HD bool by_node() const {
     return frame_.lane.sums_by_node() && !call_.header.shape.each_row;
@@ -189,31 +192,31 @@ class Gather {
   }
 
   FERRY_HD void list_terms(Item item, Format::Span bytes) {
-    const Shape& shape = call_.header.shape;
-    Term* const terms = agent_.desk().terms;
-    const i32 biases = list_biases(item.token, bytes.first);
-    terms_ = biases;
-    // Lists the picks below `end` that are on `node`, or all of them.
-    const auto list = [&](i32 end, i32 node) {
-      terms_ = pack(
-          agent_, end, terms_, [&](i32 k) { return pick_of(item.token, k); },
-          [&](const Pick& pick) {
-            return shape.each_row ? pick.valid() : pick.last != 0 && (node < 0 || node_of(pick) == node);
-          },
-          [&](i32 k, const Pick& pick, i32 place) {
-            const Leg leg = leg_of(pick, item.piece);
-            legs_.data()[place - biases] = leg;
-            Term term = leg.row != nullptr ? Term{leg.row, 1} : pull(pick, k, bytes);
-            if (call_.pick_weights) term.weight *= call_.pick_weights.at<float>(item.token, k);
-            term.closes = node < 0 || k == end - 1 ? 1 : 0;
-            terms[place] = term;
-          });
-    };
-    if (!by_node()) list(shape.picks, -1);
-    for (const i32 k : below(by_node() ? shape.picks : 0)) {
-      if (const i32 node = node_that_ends_at(item.token, k); node >= 0) list(k + 1, node);
+    const i32 picks = call_.header.shape.picks;
+    const i32 biases = terms_ = list_biases(item.token, bytes.first);
+    if (!by_node()) list_picks(item, bytes, biases, picks, kEveryNode);
+    for (const i32 k : below(by_node() ? picks : 0)) {
+      if (const i32 node = node_that_ends_at(item.token, k); node >= 0)
+        list_picks(item, bytes, biases, k + 1, node);
     }
     legs_.set(terms_ - biases);
+  }
+
+  // Adds a leg and a term for each pick below `end` that lies on `node` and has a row to send back.
+  FERRY_HD void list_picks(Item item, Format::Span bytes, i32 biases, i32 end, i32 node) {
+    const auto has_row = [&](const Pick& pick) {
+      if (call_.header.shape.each_row) return pick.valid();
+      return pick.last != 0 && (node < 0 || node_of(pick) == node);
+    };
+    const auto add = [&](i32 k, const Pick& pick, i32 place) {
+      const Leg leg = leg_of(pick, item.piece);
+      legs_.data()[place - biases] = leg;
+      Term term = leg.row != nullptr ? Term{leg.row, 1} : pull(pick, k, bytes);
+      if (call_.pick_weights) term.weight *= call_.pick_weights.at<float>(item.token, k);
+      term.closes = node < 0 || k == end - 1 ? 1 : 0;
+      agent_.desk().terms[place] = term;
+    };
+    terms_ = pack(agent_, end, terms_, [&](i32 k) { return pick_of(item.token, k); }, has_row, add);
   }
 
   // -1 unless pick `k` is the token's last on its node.

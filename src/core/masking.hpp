@@ -168,10 +168,8 @@ class Inquiry {
   [[nodiscard]] FERRY_HD bool bides_its_time() const {
     if (stretch_.waited() < limit_) return true;
     // No peer has come. Whichever of their waits ends first, it names the lowest.
-    i32 lowest = stall_.rank;
-    for (const i32 rank : below(stall_.rank)) {
-      if (rank != lane_.rank && !is_masked(lane_, rank)) lowest = std::min(lowest, rank);
-    }
+    i32 lowest = 0;
+    while (lowest < stall_.rank && (lowest == lane_.rank || is_masked(lane_, lowest))) ++lowest;
     halt(site_, report_of(lowest));
     return false;
   }

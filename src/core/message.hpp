@@ -44,48 +44,10 @@ class Format {
 
   Format(const Shape& shape, const WindowLayout& window)
       : row_bytes_(shape.row_bytes), source_bytes_(shape.source_bytes()), scales_(shape.scales) {
-    const bool combine = shape.operation == Operation::combine;
-    const i64 values = shape.weights ? shape.picks : 0;
-    const i64 fixed =
-        combine ? values * i64{sizeof(float)} : i64{sizeof(NoteHead)} + shape.picks * i64{sizeof(Pick)};
     // A token's sum needs all of its rows from a rank in the ring at once.
     const i64 min_slots = std::max(2, shape.each_row ? shape.picks : 1);
-    const i64 slot_limit = window.ring_bytes() / min_slots;
-    const i64 payload = row_bytes_ + i64{scales_} * shape.scale_size;
-    constexpr i64 kLine = WindowLayout::kLine;
-    // A piece that is cast on its way out has to fit in the sender's buffer first, and brings its own scales.
-    const Quantization& cast = shape.quantization;
-    const i64 max_payload = kMaxPayload / shape.source_bytes_a_byte();
-    const i64 word_covers = cast.group * cast.scales_a_word() / cast.elements_a_byte();
-    const i64 unit = std::max(kLine, word_covers);
-    i64 row_part = 0;
-    i64 slot = 0;
-    for (pieces_ = static_cast<i32>(ceil_div(payload, std::min(max_payload, slot_limit)));; ++pieces_) {
-      row_part = round_up<i64>(ceil_div<i64>(row_bytes_, pieces_), unit);
-      piece_scales_ = word_covers > 0 ? static_cast<i32>(row_part / word_covers) : ceil_div(scales_, pieces_);
-      note_bytes_ = static_cast<i32>(round_up<i64>(fixed + i64{piece_scales_} * shape.scale_size, 16));
-      slot = std::max(row_part + round_up<i64>(note_bytes_, kLine), WindowLayout::kMinSlotBytes);
-      if (slot <= slot_limit) break;
-    }
-    piece_bytes_ = static_cast<i32>(row_part);
-    piece_source_bytes_ = piece_bytes_ * shape.source_bytes_a_byte();
-
-    const auto ring_of = [&](i64 bytes, i64 slot_bytes, i64 note_offset) {
-      return Ring{static_cast<u32>(std::max(bytes / slot_bytes, min_slots)), static_cast<u32>(slot_bytes),
-                  static_cast<u32>(note_offset)};
-    };
-    rings_[static_cast<int>(Way::ahead)] = ring_of(window.ring_bytes(), slot, row_part);
-    rings_[static_cast<int>(Way::light)] = ring(Way::ahead);
-    rings_[static_cast<int>(Way::light)].slots =
-        static_cast<u32>(std::max<i64>(window.half_ring_bytes() / slot, 1));
-    rings_[static_cast<int>(Way::networked)] = ring(Way::ahead);
-    rings_[static_cast<int>(Way::streamed)] = ring_of(window.streaming_bytes(), slot, row_part);
-    rings_[static_cast<int>(Way::relayed)] = ring_of(window.chute_ring_bytes(), slot, row_part);
-    // A short ring of notes stays in the cache and keeps the senders in step. The whole one costs 9% on an
-    // H100.
-    const i64 note_ring = std::max(window.streaming_bytes() / 8, WindowLayout::kMinRingBytes);
-    rings_[static_cast<int>(Way::direct)] =
-        ring_of(note_ring, std::max(slot - row_part, WindowLayout::kMinSlotBytes), 0);
+    cut_rows(shape, window.ring_bytes() / min_slots);
+    size_rings(window, min_slots);
   }
 
   [[nodiscard]] FERRY_HD i32 pieces() const { return pieces_; }
@@ -110,9 +72,53 @@ class Format {
   }
 
  private:
+  static constexpr i64 kLine = WindowLayout::kLine;
+
+  [[nodiscard]] i64 slot_bytes() const {
+    return std::max(piece_bytes_ + round_up<i64>(note_bytes_, kLine), WindowLayout::kMinSlotBytes);
+  }
+
+  // Into the fewest pieces whose slots have at most `slot_limit` bytes.
+  void cut_rows(const Shape& shape, i64 slot_limit) {
+    const i64 values = shape.weights ? shape.picks : 0;
+    const i64 fixed_note = shape.operation == Operation::combine
+                               ? values * i64{sizeof(float)}
+                               : i64{sizeof(NoteHead)} + shape.picks * i64{sizeof(Pick)};
+    const i64 payload = row_bytes_ + i64{scales_} * shape.scale_size;
+    // A piece that is cast on its way out has to fit in the sender's buffer first, and brings its own scales.
+    const Quantization& cast = shape.quantization;
+    const i64 max_payload = kMaxPayload / shape.source_bytes_a_byte();
+    const i32 word_covers = cast.group * cast.scales_a_word() / cast.elements_a_byte();
+    const i64 unit = std::max<i64>(kLine, word_covers);
+    for (pieces_ = static_cast<i32>(ceil_div(payload, std::min(max_payload, slot_limit)));; ++pieces_) {
+      piece_bytes_ = static_cast<i32>(round_up<i64>(ceil_div<i64>(row_bytes_, pieces_), unit));
+      piece_scales_ = word_covers > 0 ? piece_bytes_ / word_covers : ceil_div(scales_, pieces_);
+      note_bytes_ = static_cast<i32>(round_up<i64>(fixed_note + i64{piece_scales_} * shape.scale_size, 16));
+      if (slot_bytes() <= slot_limit) break;
+    }
+    piece_source_bytes_ = piece_bytes_ * shape.source_bytes_a_byte();
+  }
+
+  void size_rings(const WindowLayout& window, i64 min_slots) {
+    const auto set = [&](Way way, i64 bytes, i64 least) {
+      const i64 row_part = way == Way::direct ? 0 : piece_bytes_;
+      const i64 slot = std::max(slot_bytes() - piece_bytes_ + row_part, WindowLayout::kMinSlotBytes);
+      rings_[static_cast<int>(way)] = {static_cast<u32>(std::max(bytes / slot, least)),
+                                       static_cast<u32>(slot), static_cast<u32>(row_part)};
+    };
+    set(Way::ahead, window.ring_bytes(), min_slots);
+    set(Way::light, window.half_ring_bytes(), 1);
+    set(Way::streamed, window.streaming_bytes(), min_slots);
+    // A short ring of notes stays in the cache and keeps the senders in step. The whole one costs 9% on an
+    // H100.
+    set(Way::direct, std::max(window.streaming_bytes() / 8, WindowLayout::kMinRingBytes), min_slots);
+    set(Way::networked, window.ring_bytes(), min_slots);
+    set(Way::relayed, window.chute_ring_bytes(), min_slots);
+  }
+
   i32 row_bytes_ = 0, source_bytes_ = 0, scales_ = 0;
   i32 pieces_ = 1, piece_bytes_ = 0, piece_source_bytes_ = 0, piece_scales_ = 0, note_bytes_ = 0;
-  Ring rings_[6];
+  Ring rings_[static_cast<int>(Way::relayed) + 1];
 };
 
 // The parts of a dispatch's note.

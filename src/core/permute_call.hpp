@@ -141,7 +141,7 @@ struct GatherCall : RowCall {
 
 // The length of the list that a porter keeps.
 FERRY_HD i32 terms_of(const ScatterCall& call) { return call.place.picks.picks; }
-FERRY_HD i32 terms_of(const SlabCall& /*call*/) { return 1; }
+FERRY_HD i32 terms_of(const SlabCall& /*call*/) { return 0; }
 FERRY_HD i32 terms_of(const GatherCall& call) { return call.addends ? 2 * call.picks : call.picks; }
 
 }  // namespace ferry::core

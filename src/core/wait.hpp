@@ -1,4 +1,4 @@
-// Every wait of the protocol, and its deadline.
+// Every wait for a peer or for another crew, and its deadline.
 #pragma once
 
 #include "core/masking.hpp"
@@ -103,7 +103,7 @@ FERRY_HD bool take_turn(Role& role) {
   return steps > 0;
 }
 
-// An agent steps its roles in turn until all are done. No step blocks, so one thread can play both.
+// An agent steps its roles in turn until all are done. No step waits for a peer, so one thread can play all.
 template <class Agent, class... Roles>
 FERRY_HD void play(Agent& agent, const Frame& frame, Roles&&... roles) {
   Patience<typename Agent::Idler> patience(frame);
