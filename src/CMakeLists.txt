@@ -45,9 +45,7 @@ set_target_properties(ferry_objects PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA
 if(FERRY_HAS_CUDA)
   target_sources(ferry_objects PRIVATE
     cuda/backend.cpp
-    cuda/bare.cu
     cuda/combine.cu
-    cuda/count.cu
     cuda/dispatch.cu
     cuda/driver.cpp
     cuda/geometry.cpp
@@ -55,7 +53,7 @@ if(FERRY_HAS_CUDA)
     cuda/lean.cu
     cuda/permute.cu
     cuda/regions.cpp
-    cuda/roll.cu
+    cuda/rowless.cu
     cuda/streams.cpp
     cuda/unmasked.cu)
   # The static runtime loads the driver when it is first used, so the library also runs where there is none.

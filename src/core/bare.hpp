@@ -23,6 +23,7 @@ template <class Crew>
 FERRY_HD void run(Crew& crew, const BareCall& call) {
   const Frame frame = enter(crew, call.lane, {call.operation, Layout::compact}, 0);
   record_start(crew, frame);
+  look_at_previous_call(crew, frame);
   if (!await_previous_call(crew, frame)) return abandon(crew, frame);
   if (call.refused) {
     publish_refusal(crew, call, frame);

@@ -56,12 +56,16 @@ FERRY_HD void take_offers(Crew& crew, const CombineCall& call, const Frame& fram
 template <class Crew>
 FERRY_HD bool open(Crew& crew, const CombineCall& call, const Frame& frame, const Header& header) {
   record_start(crew, frame, header.tokens);
-  if (!await_previous_call(crew, frame)) return false;
   const bool sends = header.ahead && header.status == Status::ok;
-  if (sends) deal_streams(crew, frame, crew.staff(Duty::send).senders, call.format.pieces());
+  if (sends) {
+    crew.sync();
+    deal_streams(crew, frame, crew.staff(Duty::send).senders, call.format.pieces());
+  }
+  look_at_previous_call(crew, frame);
+  if (!await_previous_call(crew, frame)) return false;
   const auto rows_follow = [&](i32 rank) { return frame.peers[rank].messages_out > 0; };
-  frame.leads ? publish(crew, frame, header, call.offer, call.ledger, 0, rows_follow) : crew.sync();
-  if (sends) crew.template work<Reply, Gather>(call, frame, Duty::send);
+  if (frame.leads) publish(crew, frame, header, call.offer, call.ledger, 0, rows_follow);
+  if (sends) crew.template send_ahead<Reply>(call, frame);
   return true;
 }
 
@@ -83,11 +87,15 @@ FERRY_HD Outcome run_steps(Crew& crew, const CombineCall& call, const Frame& fra
   const Header header = header_along(call);
   read_ledger(crew, call, frame);
   if (call.steps.open ? !open(crew, call, frame, header) : halted(crew, frame.lane)) return Outcome::halted;
-  if (!call.steps.exchange) return Outcome::ok;
-  const auto [outcome, relayed] =
-      ask_clerks(crew, call, [&](auto& clerks) { return agree(clerks, crew, call, frame, header.shape); });
-  if (outcome == Outcome::ok) crew.template work<Reply, Gather>(call, frame, closing_duty(call, relayed));
-  return outcome;
+  if (!call.steps.exchange || crew.only_sends()) return Outcome::ok;
+  Agreement found{};
+  crew.by_clerks(call, [&](auto& clerks) { found = agree(clerks, crew, call, frame, header.shape); });
+  const auto any = [&](bool yes) { return crew.any_that_remains(yes); };
+  const Outcome outcome = worst(found.outcome, any);
+  if (outcome != Outcome::ok) return outcome;
+  const Duty duty = closing_duty(call, call.lane.relays() && any(found.relayed));
+  crew.template work<Reply, Gather>(call, frame, duty, [] { return true; });
+  return Outcome::ok;
 }
 
 // One crew fills the outputs of a failed call with ones, which read as NaN in every type.
@@ -106,8 +114,7 @@ template <class Crew>
 FERRY_HD void run(Crew& crew, const CombineCall& call) {
   const Frame frame = enter(crew, call.lane,
                             {Operation::combine, call.header.shape.layout, false, call.header.is_light()}, 0);
-  const Outcome own = run_steps(crew, call, frame);
-  crew.sync();
+  const Outcome own = worst(run_steps(crew, call, frame), [&](bool yes) { return crew.any(yes); });
   if (!leave(crew, frame, call.offer.in_pool()) || !call.steps.exchange) return;
   const Outcome outcome = conclude(crew, frame, own);
   // Rows that were pulled count only if their owner had not yet given them back to its caller.

@@ -41,9 +41,20 @@ FERRY_HD bool plan(Crew& crew, const DispatchCall& call, const Frame& frame, Hea
   return planned.ok;
 }
 
-// Publishes the header, and sends the rows too if they go ahead.
+// Senders that go ahead wait for no header, so they acquire the plan here. A barrier after the plan puts all
+// of it under this release.
+template <class Crew>
+FERRY_HD void release_plan(Crew& crew, const Frame& frame) {
+  if (!frame.leads || !is_scribe(crew)) return;
+  add_acq_rel(frame.lane.state->planned, 1U);
+  Crew::Idler::wake(frame.lane.window);
+}
+
+// Publishes the header, and sends the rows too if they go ahead. They do so even if the plan finds a bad id,
+// which only crew 0 learns: no one will take them.
 template <class Crew>
 FERRY_HD bool open(Crew& crew, const DispatchCall& call, const Frame& frame) {
+  look_at_previous_call(crew, frame);
   record_start(crew, frame, call.header.tokens);
   Header header = call.fresh() ? call.header : header_along(call);
   const bool sends = header.ahead && header.status == Status::ok;
@@ -53,14 +64,9 @@ FERRY_HD bool open(Crew& crew, const DispatchCall& call, const Frame& frame) {
   }
   if (!await_previous_call(crew, frame)) return false;
 
-  if (frame.leads) {
-    if (sends && call.fresh() && is_scribe(crew)) {
-      add_acq_rel(frame.lane.state->planned, 1U);
-      Crew::Idler::wake(frame.lane.window);
-    }
-    crew.by_clerks(call, [&](auto& clerks) { publish_counts(clerks, call, frame, header); });
-  }
-  if (sends) crew.template work<Scatter, Unpack>(call, frame, Duty::send);
+  if (sends && call.fresh()) release_plan(crew, frame);
+  if (frame.leads) crew.by_clerks(call, [&](auto& clerks) { publish_counts(clerks, call, frame, header); });
+  if (sends) crew.template send_ahead<Scatter>(call, frame);
   return true;
 }
 
@@ -87,19 +93,26 @@ FERRY_HD Duty closing_duty(const DispatchCall& call, bool relayed) {
   return call.header.ahead ? Duty::receive : Duty::both;
 }
 
-// Sets up each peer's rings from its header. Returns whether the call is relayed.
+// Compares the headers, and deals out the messages that they announce.
 template <class Clerks, class Crew>
-FERRY_HD bool share_out(Clerks& clerks, const Crew& crew, const DispatchCall& call, const Frame& frame) {
+FERRY_HD Agreement agree(Clerks& clerks, const Crew& crew, const DispatchCall& call, const Frame& frame) {
+  if (call.steps.exchange && call.header.offer_follows && frame.leads)
+    publish_offer(clerks, frame, call.offer);
+  const Shape shape = call.fresh() ? call.header.shape : header_along(call).shape;
+  const Outcome outcome = compare_headers(clerks, frame, shape, call.waits);
+  if (outcome != Outcome::ok || !call.steps.exchange) return {outcome};
+
   const i32 me = frame.lane.rank;
   for (const i32 rank : by_thread(clerks, frame.lane.ranks)) {
     Peer& peer = frame.peers[rank];
     peer.way_in = way_from(frame, rank, rank == me || call.offer.in_pool());
+    peer.queue.tokens = tokens_from(call, frame, rank);
     if (!call.header.ahead) peer.messages_out = frame.counts(me).tokens_to(rank);
-    if (!offer_follows(frame, rank)) take_offer(call, frame, rank);
   }
+  clerks.sync();
   const bool relayed = take_up_relays(clerks, call, frame, crew.staff(Duty::all).relays);
   deal_streams(clerks, frame, crew.staff(closing_duty(call, relayed)).receivers, call.format.pieces());
-  return relayed;
+  return {Outcome::ok, relayed};
 }
 
 template <class Crew>
@@ -122,32 +135,40 @@ FERRY_HD Outcome await_offers(Crew& crew, const DispatchCall& call, const Frame&
   return withdrawn ? Outcome::refused : Outcome::ok;
 }
 
-// Compares the headers, and works out from them where every row goes.
-template <class Clerks, class Crew>
-FERRY_HD Agreement agree(Clerks& clerks, const Crew& crew, const DispatchCall& call, const Frame& frame) {
-  if (call.steps.exchange && call.header.offer_follows && frame.leads)
-    publish_offer(clerks, frame, call.offer);
-  const Shape shape = call.fresh() ? call.header.shape : header_along(call).shape;
-  const Outcome outcome = compare_headers(clerks, frame, shape, call.waits);
-  if (outcome != Outcome::ok) return {outcome};
+// Works out from the counts and the offers where every row goes.
+template <class Clerks>
+FERRY_HD Outcome place_rows(Clerks& clerks, const DispatchCall& call, const Frame& frame) {
   add_up_counts(clerks, call, frame);
   // Other threads look for an overflow meanwhile.
-  const bool relayed = call.steps.exchange && share_out(clerks, crew, call, frame);
-  if (refuse_overflow(clerks, call, frame) || refuse_nonsense(clerks, call, frame)) return {Outcome::refused};
-  if (call.steps.exchange) return {await_offers(clerks, call, frame), relayed};
+  for (const i32 rank : by_thread(clerks, call.steps.exchange ? frame.lane.ranks : 0)) {
+    if (!offer_follows(frame, rank)) take_offer(call, frame, rank);
+  }
+  if (refuse_overflow(clerks, call, frame) || refuse_nonsense(clerks, call, frame)) return Outcome::refused;
+  if (call.steps.exchange) return await_offers(clerks, call, frame);
   if (frame.leads) post_tally(clerks, call, frame);
-  return {};
+  return Outcome::ok;
 }
 
+// While the clerks place the rows, the other receivers take in their first messages.
 template <class Crew>
 FERRY_HD Outcome run_steps(Crew& crew, const DispatchCall& call, const Frame& frame) {
   if (call.steps.open ? !open(crew, call, frame) : halted(crew, frame.lane)) return Outcome::halted;
   if ((!call.steps.tally && !call.steps.exchange) || crew.only_sends()) return Outcome::ok;
-  const auto [outcome, relayed] =
-      ask_clerks(crew, call, [&](auto& clerks) { return agree(clerks, crew, call, frame); });
-  if (outcome == Outcome::ok && call.steps.exchange)
-    crew.template work<Scatter, Unpack>(call, frame, closing_duty(call, relayed));
-  return outcome;
+  crew.by_clerks(call, [&](auto& clerks) {
+    Agreement found = agree(clerks, crew, call, frame);
+    crew.tell(News::queues, found);
+    if (found.outcome == Outcome::ok) found.outcome = place_rows(clerks, call, frame);
+    crew.tell(News::rows, found);
+  });
+  const auto [outcome, relayed] = crew.hear(News::queues);
+  if (outcome == Outcome::ok && call.steps.exchange) {
+    const auto has_places = [&] { return crew.hear(News::rows).outcome == Outcome::ok; };
+    crew.by_clerks(call, [&](auto& clerks) {
+      if (has_places()) do_paperwork(clerks, call, frame);
+    });
+    crew.template work<Scatter, Unpack>(call, frame, closing_duty(call, relayed), has_places);
+  }
+  return crew.hear(News::rows).outcome;
 }
 
 template <class Crew>

@@ -66,25 +66,28 @@ FERRY_HD void record_route(Share share, const DispatchCall& call, const Frame& f
   call.ledger.map() = lane.map.name;
 }
 
-// The receivers share out all of the above while the first rows are on their way. No peer writes the padding,
-// so it need not wait for any.
-template <class Agent>
-FERRY_HD void do_paperwork(const Agent& agent, Post post, const DispatchCall& call, const Frame& frame) {
+// The grid's clerks share out all of the above while the first rows are on their way. No peer writes the
+// padding, so it need not wait for any.
+template <class Clerks>
+FERRY_HD void do_paperwork(const Clerks& clerks, const DispatchCall& call, const Frame& frame) {
+  using Lanes = typename Clerks::Lanes;
   const Shape& shape = call.header.shape;
   const i32 me = frame.lane.rank;
-  // Only the last posts, since the first have the rows of a small batch.
-  constexpr i32 kFewest = 16;
-  const Post helper{post.count - 1 - post.index, std::max(post.count / 4, std::min(post.count, +kFewest))};
-  if (helper.index >= helper.count) return;
-  const Share among_all{helper.index * Agent::kLanes + agent.lane(), helper.count * Agent::kLanes};
+  // Only the last half of their warps, since the first have the rows of a small batch.
+  const i32 warps = ceil_div(clerks.threads(), 2 * Lanes::kLanes);
+  const i32 warp = (clerks.threads() - 1 - clerks.thread()) / Lanes::kLanes;
+  if (warp >= warps) return;
+  const Share helper{warp * clerks.blocks() + clerks.block(), warps * clerks.blocks()};
+  const Share in_warp = among_lanes(Lanes{});
+  const Share among_all{helper.index * in_warp.count + in_warp.index, helper.count * in_warp.count};
 
   const bool padded = shape.layout != Layout::compact && shape.alignment > 1;
   for (const i32 expert : helper.of(padded ? call.local_experts : 0)) {
     const i32 start = first_row(call, frame, me, call.reader.seating.first_seat(me) + expert);
     i32 rows = round_up(frame.totals[expert], shape.alignment);
     if (shape.layout == Layout::slabs) rows = std::min(rows, call.offer.slab_rows);
-    label_unused(among_lanes(agent), call, start + frame.totals[expert], start + rows);
-    if (call.zero_padding) zero_rows(among_lanes(agent), call, start + frame.totals[expert], start + rows);
+    label_unused(in_warp, call, start + frame.totals[expert], start + rows);
+    if (call.zero_padding) zero_rows(in_warp, call, start + frame.totals[expert], start + rows);
   }
   if (shape.layout != Layout::slabs) {
     const i32 used = shape.layout == Layout::compact ? tokens_received(frame) : grouped_rows(call, frame, me);

@@ -184,9 +184,10 @@ class Scatter {
 template <class Agent>
 class Unpack {
  public:
+  // This much needs only `News::queues`, and writes no output.
   FERRY_HD Unpack(Agent& agent, const DispatchCall& call, const Frame& frame, Post post)
       : agent_(agent), call_(call), frame_(frame), walk_(agent, frame, post, call.format.pieces()) {
-    do_paperwork(agent, post, call, frame);
+    taken_ = !frame.lane.masks() && !done() && take_message();
   }
 
   [[nodiscard]] FERRY_HD bool done() const { return walk_.done(); }
@@ -197,9 +198,8 @@ class Unpack {
   FERRY_HD bool step() {
     return walk_.step([&] {
       if (frame_.lane.masks() && agent_.vote(is_masked(frame_.lane, walk_.rank())) != 0) return true;
-      const Leg message = next_message();
-      if (!Message::is_open(agent_, frame_, message)) return false;
-      unpack(message, walk_.item());
+      if (!std::exchange(taken_, false) && !take_message()) return false;
+      unpack(walk_.item());
       return true;
     });
   }
@@ -212,12 +212,19 @@ class Unpack {
     return incoming(frame_, call_.format, track, walk_.position(), walk_.end());
   }
 
-  FERRY_HD void unpack(const Leg& message, Item item) {
+  // Starts to fetch the next message, if it has come.
+  FERRY_HD bool take_message() {
+    message_ = next_message();
+    if (!Message::is_open(agent_, frame_, message_)) return false;
+    if (message_.row != nullptr) fetch(message_.row, call_.format.bytes_of(walk_.item().piece).size);
+    agent_.mover().fetch_note(message_.note, call_.format.note_bytes());
+    return true;
+  }
+
+  FERRY_HD void unpack(Item item) {
     const Format::Span bytes = call_.format.bytes_of(item.piece);
-    const bool staged = message.row != nullptr;
+    const bool staged = message_.row != nullptr;
     auto& mover = agent_.mover();
-    if (staged) fetch(message.row, bytes.size);
-    mover.fetch_note(message.note, call_.format.note_bytes());
     mover.await();
 
     const Note<const byte> note{mover.note(), call_.header.shape.picks};
@@ -232,7 +239,7 @@ class Unpack {
       mover.store(places, copies, bytes.size, 0);
     }
     agent_.sync();
-    if (agent_.lane() == 0) Message::credit(frame_, message);
+    if (agent_.lane() == 0) Message::credit(frame_, message_);
   }
 
   FERRY_HD void fetch(const byte* row, i32 bytes) {
@@ -302,6 +309,8 @@ class Unpack {
   const DispatchCall& call_;
   const Frame& frame_;
   QueueWalk<Agent> walk_;
+  Leg message_;
+  bool taken_ = false;
 };
 
 }  // namespace ferry::core

@@ -7,14 +7,17 @@
 //   scan(values, n)       an exclusive prefix sum in place, between barriers of its own
 //   count(word, n)        adds to a word of its tables, atomically
 //   by_clerks(call, job)  some of its threads run `job(clerks)`, where the calls above mean only them
-//   only_sends()          this thread has no work in a dispatch but the rows that go ahead
-//   any_that_remains(call, bool)   `any`, without such threads
+//   only_sends()          this thread has no work in the call but the rows that go ahead
+//   any_that_remains(bool)   `any`, without such threads
+//   tell(news, agreement), hear(news)   a dispatch's clerks tell both `News`, and every thread that remains
+//                         then hears both. One that is no clerk waits only for what it hears.
 //   await_launch_before() for a launch that may start before the last has ended
 //   release_next_launch()   lets that one get ready
 //   tables()              memory of the crew's own, of `table_bytes(call)`
 //   plan(call, frame)     fills the plan, its crossings and, in block 0, the ledger's counts
 //   staff(duty)           how many agents the grid gives to each role
-//   work<Sender, Receiver>(call, frame, duty)   runs the roles. It needs a barrier before and after.
+//   send_ahead<Sender>(call, frame)   plays that role alone
+//   work<Sender, Receiver>(call, frame, duty, go)   sets the roles up, and plays them if `go()`
 //   Lanes                 the lanes of its agents, for code that needs nothing else of one
 //   Idler                 pause(), reset() and now_ns() for a thread that waits; wake(window) rouses a peer's
 //
@@ -79,7 +82,7 @@ struct alignas(Letter) Peer {
   Way way_out;
   bool absent;  // masked before its header was taken
   bool remote;
-  bool ready;  // when the launch began, it was done with the places that this call writes
+  bool ready;  // at the first look, it was done with the places that this call writes
 };
 
 // A crew's own memory.
@@ -201,6 +204,17 @@ template <class Crew>
 FERRY_HD Indices<i32> by_rank(const Crew& crew, const Lane& lane) {
   return {crew.threads() - 1 - crew.thread(), lane.ranks, crew.threads()};
 }
+
+enum class Outcome : u8 { ok, refused, halted };
+
+// What the clerks make of the headers.
+struct Agreement {
+  Outcome outcome;
+  bool relayed;
+};
+
+// What a dispatch's clerks have worked out: first who takes which message, and then where its row goes.
+enum class News : u8 { queues, rows };
 
 // Which of a call's two roles run together. `all` is both, and those of relay_roles.hpp.
 enum class Duty : u8 { send, receive, both, all };

@@ -5,8 +5,6 @@
 
 namespace ferry::core {
 
-enum class Outcome : u8 { ok, refused, halted };
-
 // Reads the lane's state into a frame.
 template <class Crew>
 FERRY_HD Frame enter(Crew& crew, const Lane& lane, Errand errand, i32 experts) {
@@ -17,7 +15,6 @@ FERRY_HD Frame enter(Crew& crew, const Lane& lane, Errand errand, i32 experts) {
                     crew.block() == 0,
                     errand.light && lane.state->light == last};
   for (const i32 rank : by_rank(crew, lane)) {
-    const bool halted = is_halted(lane);
     frame.peers[rank].in = lane.inbox(rank);
     frame.peers[rank].out = lane.outbox(rank);
     frame.peers[rank].letter =
@@ -25,10 +22,6 @@ FERRY_HD Frame enter(Crew& crew, const Lane& lane, Errand errand, i32 experts) {
     if (lane.spans_nodes()) frame.peers[rank].remote = lane.is_remote(rank);
     if (lane.relays()) frame.peers[rank].gateway = frame.peers[rank].forwarder = kNoRank;
     frame.peers[rank].pool = lane.peers[rank].pool;
-    // This overlaps with the plan, and mostly leaves `await_previous_call` nothing to load.
-    frame.peers[rank].ready =
-        !halted && (frame.follows_light_call ||
-                    load_acquire(frame.reached(Milestone::finished, rank)) >= frame.sequence - 1);
   }
   return frame;
 }
@@ -49,6 +42,18 @@ template <class Crew>
 FERRY_HD void record_start(Crew& crew, const Frame& frame, i32 tokens = 0) {
   if (frame.leads && is_scribe(crew) && !is_halted(frame.lane))
     frame.lane.state->log.start(frame.sequence, frame.errand.operation, tokens, Crew::Idler::now_ns());
+}
+
+// Comes before `await_previous_call`, and mostly leaves it nothing to load. So the load can overlap with
+// other work.
+template <class Crew>
+FERRY_HD void look_at_previous_call(Crew& crew, const Frame& frame) {
+  for (const i32 rank : by_rank(crew, frame.lane)) {
+    const bool halted = is_halted(frame.lane);
+    const bool done = frame.follows_light_call ||
+                      load_acquire(frame.reached(Milestone::finished, rank)) >= frame.sequence - 1;
+    frame.peers[rank].ready = done && !halted;
+  }
 }
 
 // No one may write a header or a ring until the peer has read what lay there: that of the last call, unless
@@ -290,27 +295,12 @@ FERRY_HD Outcome compare_headers(Crew& crew, const Frame& frame, const Shape& sh
   return refused ? Outcome::refused : Outcome::ok;
 }
 
-struct Agreement {
-  Outcome outcome = Outcome::ok;
-  bool relayed = false;
-};
-
 // The worst of the outcomes of the threads for which `any` is a barrier.
 template <class Any>
 FERRY_HD Outcome worst(Outcome own, Any any) {
   if (!any(own != Outcome::ok)) [[likely]]
     return Outcome::ok;
   return any(own == Outcome::halted) ? Outcome::halted : Outcome::refused;
-}
-
-// The clerks `agree(clerks)` on the call while the rows that go ahead are being sent, and tell the threads
-// that have more to do. A barrier of those.
-template <class Crew, class AnyCall, class Agree>
-FERRY_HD Agreement ask_clerks(Crew& crew, const AnyCall& call, Agree agree) {
-  Agreement found;
-  crew.by_clerks(call, [&](auto& clerks) { found = agree(clerks); });
-  const auto any = [&](bool yes) { return crew.any_that_remains(call, yes); };
-  return {worst(found.outcome, any), call.lane.relays() && any(found.relayed)};
 }
 
 // For rows that are not sent ahead. They go in place where that is on offer, inside a node.

@@ -35,10 +35,15 @@ FERRY_HD const i32* picks_of(const DispatchCall& call, const Frame& frame, i32 r
          call.reader.seating.first_seat(frame.lane.rank);
 }
 
+FERRY_HD i32 tokens_from(const DispatchCall& call, const Frame& frame, i32 rank) {
+  if (!call.fresh()) return call.ledger.peer(rank).tokens_from;
+  return frame.present(rank) ? frame.counts(rank).tokens_to(frame.lane.rank) : 0;
+}
+
 FERRY_HD Ledger::Entry entry_of(const DispatchCall& call, const Frame& frame, i32 rank) {
   if (!call.fresh()) return call.ledger.peer(rank);
   const i32 me = frame.lane.rank;
-  return {.tokens_from = frame.present(rank) ? frame.counts(rank).tokens_to(me) : 0,
+  return {.tokens_from = tokens_from(call, frame, rank),
           .picks_from = frame.present(rank) ? frame.counts(rank).picks_to(me) : 0,
           .first_here = tokens_below(frame, me, rank),
           .first_there = tokens_below(frame, rank, me)};
@@ -70,11 +75,7 @@ FERRY_HD void add_up_counts(Crew& crew, const DispatchCall& call, const Frame& f
     if (seat < shape.experts) frame.lower[seat] = lower;
     if (local) frame.totals[seat - first] = total;
   }
-  for (const i32 rank : by_rank(crew, frame.lane)) {
-    Peer& peer = frame.peers[rank];
-    peer.ledger = entry_of(call, frame, rank);
-    peer.queue.tokens = peer.ledger.tokens_from;
-  }
+  for (const i32 rank : by_rank(crew, frame.lane)) frame.peers[rank].ledger = entry_of(call, frame, rank);
   crew.scan(frame.starts, shape.experts + 1);
 }
 

@@ -160,7 +160,11 @@ class Crew {
     job(*this);
   }
   static bool only_sends() { return false; }
-  static bool any_that_remains(const core::Call& /*call*/, bool yes) { return yes; }
+  static bool any_that_remains(bool yes) { return yes; }
+  void tell(core::News news, core::Agreement found) { told_.at(static_cast<std::size_t>(news)) = found; }
+  [[nodiscard]] core::Agreement hear(core::News news) const {
+    return told_.at(static_cast<std::size_t>(news));
+  }
   static void await_launch_before() {}
   static void release_next_launch() {}
   byte* tables() { return tables_.data(); }
@@ -172,30 +176,42 @@ class Crew {
 
   [[nodiscard]] core::Staff staff(core::Duty /*duty*/) const { return {blocks_, blocks_, blocks_}; }
 
-  template <template <class> class Sender, template <class> class Receiver, class Call>
-  void work(const Call& call, const core::Frame& frame, core::Duty duty) const {
-    const core::Post post{block_, blocks_};
-    const i32 streams = core::streams_an_agent(frame.lane.ranks, blocks_);
-    Agent sending(call, streams);
-    Agent receiving(call, streams);
-    const auto play = [&](auto&&... roles) {
-      core::play(sending, frame, roles...);
-      sending.mover().flush();  // for all agents, as they are one thread
-    };
-    const auto sender = [&] { return Sender<Agent>(sending, call, frame, post); };
-    const auto receiver = [&] { return Receiver<Agent>(receiving, call, frame, post); };
-    if (duty == core::Duty::send) return play(sender());
-    if (duty == core::Duty::receive) return play(receiver());
-    if (duty == core::Duty::both) return play(receiver(), sender());
-    Agent relaying(call, streams);
-    play(core::Guide(relaying, call, frame, post), core::Gateway(relaying, call, frame, post), receiver(),
-         sender());
+  template <template <class> class Sender, class Call>
+  void send_ahead(const Call& call, const core::Frame& frame) const {
+    Agent sending(call, streams(frame));
+    play(sending, frame, Sender<Agent>(sending, call, frame, post()));
+  }
+
+  template <template <class> class Sender, template <class> class Receiver, class Call, class Go>
+  void work(const Call& call, const core::Frame& frame, core::Duty duty, Go go) const {
+    if (!go()) return;
+    Agent receiving(call, streams(frame));
+    Receiver<Agent> receiver(receiving, call, frame, post());
+    if (duty == core::Duty::receive) return play(receiving, frame, receiver);
+    Agent sending(call, streams(frame));
+    Sender<Agent> sender(sending, call, frame, post());
+    if (duty == core::Duty::both) return play(sending, frame, receiver, sender);
+    Agent relaying(call, streams(frame));
+    play(sending, frame, core::Guide(relaying, call, frame, post()),
+         core::Gateway(relaying, call, frame, post()), receiver, sender);
   }
 
  private:
+  template <class... Roles>
+  static void play(Agent& agent, const core::Frame& frame, Roles&&... roles) {
+    core::play(agent, frame, roles...);
+    agent.mover().flush();  // for all agents, as they are one thread
+  }
+
+  [[nodiscard]] core::Post post() const { return {block_, blocks_}; }
+  [[nodiscard]] i32 streams(const core::Frame& frame) const {
+    return core::streams_an_agent(frame.lane.ranks, blocks_);
+  }
+
   i32 block_;
   i32 blocks_;
   Scratch tables_;
+  std::array<core::Agreement, 2> told_{};
 };
 
 }  // namespace ferry::cpu

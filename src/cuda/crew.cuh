@@ -39,21 +39,30 @@ class Crew : public Threads<kThreads> {
     return shared_memory;
   }
 
-  // The last warps, since the first have the senders of a small batch. A dispatch's also add up the counts.
   template <class Call, class Job>
   __device__ __forceinline__ static void by_clerks(const Call& /*call*/, Job job) {
-    constexpr i32 kClerks = std::is_same_v<Call, core::DispatchCall> ? kThreads / 2 : 4 * kWarp;
-    Threads<kClerks, kThreads - kClerks> clerks;
-    if (warp_id() >= (kThreads - kClerks) / kWarp) job(clerks);
+    Threads<kClerks<Call>, kThreads - kClerks<Call>> clerks;
+    if (is_clerk<Call>()) job(clerks);
   }
 
   [[nodiscard]] __device__ bool only_sends() const { return warp_id() < first_to_remain(); }
-  __device__ bool any_that_remains(const core::CombineCall& /*call*/, bool yes) const {
-    return this->any(yes);
+  [[nodiscard]] __device__ bool any_that_remains(bool yes) const {
+    return ptx::any_in_team(kLastTeamBarrier, remaining(), yes);
   }
-  __device__ bool any_that_remains(const core::DispatchCall& /*call*/, bool yes) const {
-    constexpr i32 kBarrier = 1;  // A dispatch's teams take none.
-    return ptx::any_in_team(kBarrier, kThreads - first_to_remain() * kWarp, yes);
+
+  __device__ void tell(core::News news, core::Agreement found) const {
+    if (threadIdx.x == kThreads - 1) told(news) = found;
+    ptx::arrive_in_team(barrier_of(news), remaining());
+  }
+
+  __device__ __forceinline__ core::Agreement hear(core::News news) {
+    const bool clerk = is_clerk<core::DispatchCall>();
+    // The clerks learn in return that the senders have left the workspace.
+    if (news == core::News::queues)
+      clerk ? ptx::sync_team(kReplyBarrier, remaining()) : ptx::arrive_in_team(kReplyBarrier, remaining());
+    if (!clerk && !heard_all_) ptx::sync_team(barrier_of(news), remaining());
+    heard_all_ = news == core::News::rows;
+    return told(news);
   }
 
   __device__ static void await_launch_before() { ptx::wait_for_last_kernel(); }
@@ -80,42 +89,63 @@ class Crew : public Threads<kThreads> {
             shift(duty).relays.count * blocks()};
   }
 
-  template <template <class> class Sender, template <class> class Receiver, class Call>
-  __device__ __forceinline__ void work(const Call& call, const core::Frame& frame, core::Duty duty) {
-    constexpr bool kSums = std::is_same_v<Call, core::CombineCall>;
+  template <template <class> class Sender, class Call>
+  __device__ __forceinline__ void send_ahead(const Call& call, const core::Frame& frame) {
+    in_teams(call, shift(core::Duty::send).senders, true, [&](Agent<kBulk>& agent, core::Post post) {
+      core::play(agent, frame, Sender<Agent<kBulk>>(agent, call, frame, post));
+    });
+  }
+
+  template <template <class> class Sender, template <class> class Receiver, class Call, class Go>
+  __device__ __forceinline__ void work(const Call& call, const core::Frame& frame, core::Duty duty, Go go) {
     const Shift& all = shift(duty);
-    const i32 warp = warp_id();
-    const bool sends = warp < all.receivers.first_warp;
-    const bool relays = call.lane.relays() && warp >= all.relays.first_warp;
+    const bool sends = warp_id() < all.receivers.first_warp;
+    const bool relays = call.lane.relays() && warp_id() >= all.relays.first_warp;
     const Teams& others = relays ? all.relays : all.receivers;
-    const Teams& teams = sends ? all.senders : others;
-    const u32 place = warp - teams.first_warp;
+    in_teams(call, sends ? all.senders : others, sends, [&](Agent<kBulk>& agent, core::Post post) {
+      const auto play = [&](auto&&... roles) {
+        if (go()) core::play(agent, frame, roles...);
+      };
+      if (sends) return play(Sender<Agent<kBulk>>(agent, call, frame, post));
+      if (!relays) return play(Receiver<Agent<kBulk>>(agent, call, frame, post));
+      play(core::Guide(agent, call, frame, post), core::Gateway(agent, call, frame, post));
+    });
+  }
+
+ private:
+  // The last warps, since the first have the senders of a small batch. A dispatch's also add up the counts.
+  template <class Call>
+  static constexpr i32 kClerks = std::is_same_v<Call, core::DispatchCall> ? kThreads / 2 : kCombineClerks;
+  template <class Call>
+  __device__ static bool is_clerk() {
+    return warp_id() >= (kThreads - kClerks<Call>) / kWarp;
+  }
+
+  // A dispatch's teams take no barriers, which leaves these free.
+  static constexpr i32 kReplyBarrier = 1;
+  __device__ static i32 barrier_of(core::News news) { return 2 + static_cast<i32>(news); }
+  __device__ static core::Agreement& told(core::News news) {
+    __shared__ core::Agreement agreements[2];
+    return agreements[static_cast<i32>(news)];
+  }
+
+  // The first warp of each team runs `job(agent, post)`, and the others help it to sum.
+  template <class Call, class Job>
+  __device__ __forceinline__ void in_teams(const Call& call, const Teams& teams, bool sends, Job job) {
+    constexpr bool kSums = std::is_same_v<Call, core::CombineCall>;
+    const u32 place = warp_id() - teams.first_warp;
     const auto index = static_cast<i32>(kSums ? place / teams.warps : place);
     const auto helper = static_cast<i32>(kSums ? place - index * teams.warps : 0);
     const Team team(workspace() + teams.first_byte + index * teams.bytes, teams, teams.first_barrier + index);
-
     if (index < teams.count && helper > 0) {
       team.help(helper * kWarp + lane_id());
-    } else if (has_post(teams, index) && (kSums || sends || duty != core::Duty::send)) {
+    } else if (index < teams.count && block() >= teams.first_block) {
       Agent<kBulk> agent(team, call.legs());
-      const core::Post post = post_of(teams, index, sends != kSums);
-      if (duty != core::Duty::receive && sends) {
-        core::play(agent, frame, Sender<Agent<kBulk>>(agent, call, frame, post));
-      } else if (relays) {
-        core::play(agent, frame, core::Guide(agent, call, frame, post),
-                   core::Gateway(agent, call, frame, post));
-      } else if (duty != core::Duty::send) {
-        core::play(agent, frame, Receiver<Agent<kBulk>>(agent, call, frame, post));
-      }
+      job(agent, post_of(teams, index, sends != kSums));
       agent.mover().retire();
       if (kSums) team.dismiss();
     }
     ptx::fence_shared_proxy();  // the workspace will have other uses
-  }
-
- private:
-  __device__ static bool has_post(const Teams& teams, i32 index) {
-    return index < teams.count && block() >= teams.first_block;
   }
 
   // Neighboring posts lie on different SMs, so that a small batch spreads over all of them. The two sides of
@@ -132,9 +162,11 @@ class Crew : public Threads<kThreads> {
   [[nodiscard]] __device__ i32 first_to_remain() const {
     return shift(core::Duty::receive).receivers.first_warp;
   }
+  [[nodiscard]] __device__ i32 remaining() const { return kThreads - first_to_remain() * kWarp; }
   [[nodiscard]] __device__ byte* workspace() const { return tables() + geometry_.table_bytes; }
 
   const Geometry& geometry_;
+  bool heard_all_ = false;
 };
 
 }  // namespace ferry::gpu

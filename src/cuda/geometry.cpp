@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <optional>
 
 #include "core/queues.hpp"
 #include "ferry/error.hpp"
@@ -12,10 +13,19 @@ namespace {
 
 using core::Duty;
 
-// What a role asks of a block.
-struct Wish {
-  i32 shared_bytes;
+// What some teams may take of a block.
+struct Room {
+  i32 bytes;
   i32 warps;
+
+  [[nodiscard]] Room share(i32 parts) const { return {bytes / parts, warps / parts}; }
+  [[nodiscard]] Room without(const Teams& teams) const {
+    return {bytes - teams.count * teams.bytes, warps - teams.count * teams.warps};
+  }
+};
+
+// What a role asks of that.
+struct Wish {
   i32 max_teams;
   i32 buffer_bytes;  // of each team, where there is room
   i32 min_buffer_bytes;
@@ -23,19 +33,19 @@ struct Wish {
   i32 legs_a_piece = 0;
 };
 
-Teams form_teams(const core::Call& call, i32 blocks, const Wish& wish) {
+Teams form_teams(const core::Call& call, i32 blocks, Room room, const Wish& wish) {
   const auto lay_out = [&](i32 count) {
-    Teams teams{.count = count, .warps = wish.warps / count, .batch = wish.batch};
+    Teams teams{.count = count, .warps = room.warps / count, .batch = wish.batch};
     teams.streams = core::streams_an_agent(call.lane.ranks, count * blocks);
     teams.note_offset = kTeamControlBytes +
                         core::Desk::bytes(call.legs(), teams.streams, (wish.batch - 1) * wish.legs_a_piece);
     teams.buffer_offset = round_up(teams.note_offset + call.format.note_bytes(), kBufferAlignment);
-    teams.bytes = wish.shared_bytes / count / kBufferAlignment * kBufferAlignment;
+    teams.bytes = room.bytes / count / kBufferAlignment * kBufferAlignment;
     return teams;
   };
   const auto buffer_of = [](const Teams& teams) { return teams.bytes - teams.buffer_offset; };
   const i32 buffer = std::max(wish.buffer_bytes, wish.min_buffer_bytes);
-  i32 count = std::clamp(wish.shared_bytes / buffer, 1, std::min(wish.max_teams, wish.warps));
+  i32 count = std::clamp(room.bytes / buffer, 1, std::min(wish.max_teams, room.warps));
   while (count > 1 && buffer_of(lay_out(count)) < buffer) --count;
   const Teams teams = lay_out(count);
   if (buffer_of(teams) < wish.min_buffer_bytes) {
@@ -123,104 +133,176 @@ Pace pace_of(const core::DispatchCall& call, Resources resources) {
           .batch = std::max(shortage(resources) / 2, bytes <= 8 << 10 ? 2 : 1)};
 }
 
+// A call that sends ahead and receives in one launch.
+bool may_overlap(const core::Call& call) {
+  return call.header.ahead && call.steps.open && call.steps.exchange;
+}
+
+// A dispatch's teams are single warps, each with a buffer for one piece.
+class DispatchTeams {
+ public:
+  DispatchTeams(const core::DispatchCall& call, Resources resources, i32 plan_blocks)
+      : call_(call),
+        blocks_(resources.blocks),
+        pace_(pace_of(call, resources)),
+        // A block that plans alone sends nothing, where the others can load their first pieces meanwhile.
+        first_block_(call.fresh() && call.header.ahead && plan_blocks == 1 && blocks_ >= 8 ? 1 : 0) {}
+
+  [[nodiscard]] Teams senders(Room room) const {
+    room.warps = share_of_block(call_, call_.header.tokens, blocks_ - first_block_, room.warps);
+    const i32 source_bytes = call_.format.piece_bytes() * call_.header.shape.source_bytes_a_byte();
+    Teams teams = copiers(room, source_bytes, pace_.batch);
+    teams.first_block = first_block_;
+    return teams;
+  }
+
+  [[nodiscard]] Teams receivers(Room room) const { return copiers(room, call_.format.piece_bytes(), 1); }
+
+  // What the senders leave of their half goes to the receivers.
+  [[nodiscard]] Shift both(Room room) const {
+    Shift shift{.senders = senders(room.share(2))};
+    // More teams than fill the link only queue up, and push each other's rows out of the cache.
+    const bool fills = call_.header.tokens > shift.senders.count * blocks_ && call_.offer.in_pool();
+    if (fills) thin_out(shift.senders, call_, blocks_, pace_.senders);
+    shift.receivers = receivers(room.without(shift.senders));
+    if (fills) thin_out(shift.receivers, call_, blocks_, pace_.receivers);
+    return shift;
+  }
+
+ private:
+  [[nodiscard]] Teams copiers(Room room, i32 piece, i32 batch) const {
+    Teams teams = form_teams(call_, blocks_, room,
+                             {.max_teams = room.warps,
+                              .buffer_bytes = piece,
+                              .min_buffer_bytes = piece,
+                              .batch = batch,
+                              .legs_a_piece = call_.header.shape.picks});
+    teams.warps = 1;
+    teams.bytes = teams.buffer_offset + piece;
+    return teams;
+  }
+
+  const core::DispatchCall& call_;
+  i32 blocks_;
+  Pace pace_;
+  i32 first_block_;
+};
+
+// A combine's teams sum, on as many warps as they can get.
+class CombineTeams {
+ public:
+  CombineTeams(const core::CombineCall& call, Resources resources) : call_(call), resources_(resources) {}
+
+  // A small batch has few teams, each of which takes in a token's rows at once and sums them on many warps.
+  [[nodiscard]] Teams senders_alone(Room room) const {
+    return senders(room, share_of_block(call_, call_.most_received, resources_.blocks, kMaxSummers));
+  }
+  [[nodiscard]] Teams gatherers_alone(Room room) const {
+    return gatherers(room, 3, share_of_block(call_, call_.header.tokens, resources_.blocks, kMaxGatherers));
+  }
+
+  // The same teams side by side, if each can still take a token in one round.
+  [[nodiscard]] std::optional<Shift> side_by_side(Room room, Teams senders, Teams gatherers) const {
+    const i32 sending_warps = room.warps / 3;
+    if (senders.count > sending_warps) return std::nullopt;
+    senders.warps = presums_ ? sending_warps / senders.count : 1;
+    senders.bytes = senders.buffer_offset + (presums_ ? buffer_for(shape_.picks) : piece_);
+    room = room.without(senders);
+    gatherers.warps = room.warps / gatherers.count;
+    gatherers.bytes = room.bytes / gatherers.count / kBufferAlignment * kBufferAlignment;
+    if (gatherers.bytes < gatherers.buffer_offset + buffer_for(rows_a_token())) return std::nullopt;
+    return Shift{.senders = senders, .receivers = gatherers};
+  }
+
+  [[nodiscard]] Shift both(Room room) const {
+    // Where few tokens have two rows on one rank, there is little to sum, and each warp may as well send.
+    const bool seldom_sums = !call_.row_weights && 2 * shape_.picks <= call_.lane.ranks;
+    const Room for_senders{presums_ ? room.bytes * 7 / 10 : room.bytes / 2, room.warps * 2 / 3};
+    const Teams sending = senders(for_senders, seldom_sums ? for_senders.warps : kMaxSummers);
+    // Beside senders, a gatherer takes a token in one round where it can, and so frees its slots soonest.
+    // Where blocks are short, more gatherers take up to three.
+    const i32 rows = ceil_div(std::min(rows_a_token(), +kRowsInOneRound), std::min(shortage(resources_), 3));
+    return {.senders = sending, .receivers = gatherers(room.without(sending), rows, kMaxGatherers)};
+  }
+
+  [[nodiscard]] Shift with_relays(Room room) const {
+    const Teams summers = gatherers(room.share(3), 1, kMaxOfThree);
+    return {senders(room.share(3), kMaxOfThree), summers, summers};
+  }
+
+ private:
+  // These keep a shift's barriers below `kClerksBarrier`.
+  static constexpr i32 kMaxSummers = 8;
+  static constexpr i32 kMaxGatherers = 6;
+  static constexpr i32 kMaxOfThree = 4;
+
+  static constexpr i32 kRowsInOneRound = 6;
+
+  [[nodiscard]] i32 rows_a_token() const {
+    return shape_.each_row ? shape_.picks : std::min(shape_.picks, call_.lane.ranks);
+  }
+  [[nodiscard]] i32 buffer_for(i32 rows) const {
+    return std::max(least_buffer_, std::min(rows, +kRowsInOneRound) * piece_);
+  }
+
+  [[nodiscard]] Teams senders(Room room, i32 most_that_sum) const {
+    Teams teams = form_teams(call_, resources_.blocks, room,
+                             {.max_teams = presums_ ? most_that_sum : room.warps,
+                              .buffer_bytes = piece_,
+                              .min_buffer_bytes = presums_ ? least_buffer_ : piece_,
+                              .batch = shortage(resources_),
+                              .legs_a_piece = shape_.each_row ? shape_.picks : 1});
+    if (!presums_) teams.warps = 1;
+    return teams;
+  }
+
+  [[nodiscard]] Teams gatherers(Room room, i32 rows_at_once, i32 most) const {
+    return form_teams(
+        call_, resources_.blocks, room,
+        {.max_teams = most, .buffer_bytes = piece_ * rows_at_once, .min_buffer_bytes = least_buffer_});
+  }
+
+  const core::CombineCall& call_;
+  Resources resources_;
+  const core::Shape& shape_ = call_.header.shape;
+  bool presums_ = !call_.pullable && !shape_.each_row;
+  i32 piece_ = call_.format.piece_bytes();
+  // A sum takes its rows in as many rounds as the buffer needs, and has to keep the result beside them.
+  i32 least_buffer_ = piece_ + (shape_.picks + 2) * kBufferAlignment;
+};
+
 }  // namespace
 
 Geometry geometry_of(const core::DispatchCall& call, Resources resources) {
   Geometry geometry = base_of(call, resources);
   size_planning(geometry, call, resources);
-
-  const i32 all_warps = resources.warps;
-  const i32 room = geometry.shared_bytes - geometry.table_bytes;
-  const core::Shape& shape = call.header.shape;
-  const i32 received = call.format.piece_bytes();
-  const i32 sent = received * shape.source_bytes_a_byte();
-  const auto copiers = [&](i32 bytes, i32 warps, i32 piece, i32 batch = 1) {
-    Teams teams = form_teams(call, resources.blocks, {bytes, warps, warps, piece, piece, batch, shape.picks});
-    teams.warps = 1;
-    teams.bytes = teams.buffer_offset + piece;
-    return teams;
-  };
-  // A block that plans alone sends nothing, where the others can load their first pieces meanwhile.
-  const bool planner_rests =
-      call.fresh() && call.header.ahead && geometry.plan_blocks == 1 && resources.blocks >= 8;
-  const i32 first_block = planner_rests ? 1 : 0;
-  const Pace pace = pace_of(call, resources);
-  const auto scatterers = [&](i32 bytes, i32 warps) {
-    warps = share_of_block(call, call.header.tokens, resources.blocks - first_block, warps);
-    Teams teams = copiers(bytes, warps, sent, pace.batch);
-    teams.first_block = first_block;
-    return teams;
-  };
-  shift_of(geometry, Duty::send).senders = scatterers(room, all_warps);
-  shift_of(geometry, Duty::receive).receivers = copiers(room, all_warps, received);
-  Shift& both = shift_of(geometry, Duty::both);
-  both.senders = scatterers(room / 2, all_warps / 2);
-  // More teams than fill the link only queue up, and push each other's rows out of the cache.
-  const bool fills = call.header.tokens > both.senders.count * resources.blocks && call.offer.in_pool();
-  if (fills) thin_out(both.senders, call, resources.blocks, pace.senders);
-  // What the senders leave of their half goes to the receivers.
-  both.receivers =
-      copiers(room - both.senders.count * both.senders.bytes, all_warps - both.senders.count, received);
-  if (fills) thin_out(both.receivers, call, resources.blocks, pace.receivers);
+  const Room room{geometry.shared_bytes - geometry.table_bytes, resources.warps};
+  const DispatchTeams teams(call, resources, geometry.plan_blocks);
+  const Teams senders = shift_of(geometry, Duty::send).senders = teams.senders(room);
+  const Shift both = shift_of(geometry, Duty::both) = teams.both(room);
   // A few senders that go ahead keep their warps and memory, so that the receivers need not wait for them.
-  const bool few = both.senders.count == shift_of(geometry, Duty::send).senders.count &&
-                   both.senders.count <= all_warps / 4;
-  if (call.header.ahead && call.steps.open && call.steps.exchange && few)
-    shift_of(geometry, Duty::send) = shift_of(geometry, Duty::receive) = both;
+  const bool few = senders.count == both.senders.count && senders.count <= room.warps / 4;
+  shift_of(geometry, Duty::receive) =
+      may_overlap(call) && few ? both : Shift{.receivers = teams.receivers(room)};
   if (call.header.relays) {
-    const Teams third = copiers(room / 3, all_warps / 3, received);
-    shift_of(geometry, Duty::all) = {scatterers(room / 3, all_warps / 3), third, third};
+    const Teams third = teams.receivers(room.share(3));
+    shift_of(geometry, Duty::all) = {teams.senders(room.share(3)), third, third};
   }
   return lined_up(geometry);
 }
 
 Geometry geometry_of(const core::CombineCall& call, Resources resources) {
   Geometry geometry = base_of(call, resources);
-  const core::Shape& shape = call.header.shape;
-  const i32 all_warps = resources.warps;
-  const i32 room = geometry.shared_bytes - geometry.table_bytes;
-  const i32 piece = call.format.piece_bytes();
-  // A sum takes its rows in as many rounds as the buffer needs, and has to keep the result beside them.
-  const i32 least = piece + (shape.picks + 2) * kBufferAlignment;
-  const bool presums = !call.pullable && !shape.each_row;
-
-  // These keep a shift within `Teams::barriers`.
-  constexpr i32 kMaxSummers = 8;
-  constexpr i32 kMaxGatherers = 6;
-  constexpr i32 kMaxOfThree = 4;
-  const auto repliers = [&](i32 bytes, i32 warps, i32 most) {
-    Teams teams = form_teams(call, resources.blocks,
-                             {bytes, warps, presums ? most : warps, piece, presums ? least : piece,
-                              shortage(resources), shape.each_row ? shape.picks : 1});
-    if (!presums) teams.warps = 1;
-    return teams;
-  };
-  const auto gatherers = [&](i32 bytes, i32 warps, i32 rows_at_once, i32 most) {
-    return form_teams(call, resources.blocks, {bytes, warps, most, piece * rows_at_once, least});
-  };
-  // A small batch has few teams, each of which takes in a token's rows at once and sums them on many warps.
-  shift_of(geometry, Duty::send).senders =
-      repliers(room, all_warps, share_of_block(call, call.most_received, resources.blocks, kMaxSummers));
-  shift_of(geometry, Duty::receive).receivers = gatherers(
-      room, all_warps, 3, share_of_block(call, call.header.tokens, resources.blocks, kMaxGatherers));
-  // Where few tokens have two rows on one rank, there is little to sum, and each warp may as well send.
-  const bool seldom_sums = !call.row_weights && 2 * shape.picks <= call.lane.ranks;
-  const i32 sending_warps = all_warps * 2 / 3;
-  const Teams senders =
-      repliers(presums ? room * 7 / 10 : room / 2, sending_warps, seldom_sums ? sending_warps : kMaxSummers);
-  // Beside senders, a gatherer takes a token in one round where it can, and so frees its slots soonest. Where
-  // blocks are short, more gatherers take up to three.
-  constexpr i32 kRowsInOneRound = 6;
-  const i32 rows = std::min({shape.picks, shape.each_row ? shape.picks : call.lane.ranks, kRowsInOneRound});
-  shift_of(geometry, Duty::both) = {
-      senders,
-      gatherers(room - senders.count * senders.bytes, all_warps - senders.count * senders.warps,
-                ceil_div(rows, std::min(shortage(resources), 3)), kMaxGatherers),
-      {}};
-  if (call.header.relays) {
-    const Teams summers = gatherers(room / 3, all_warps / 3, 1, kMaxOfThree);
-    shift_of(geometry, Duty::all) = {repliers(room / 3, all_warps / 3, kMaxOfThree), summers, summers};
+  const Room room{geometry.shared_bytes - geometry.table_bytes, resources.warps};
+  const CombineTeams teams(call, resources);
+  Teams& senders = shift_of(geometry, Duty::send).senders = teams.senders_alone(room);
+  Shift& receive = shift_of(geometry, Duty::receive) = {.receivers = teams.gatherers_alone(room)};
+  if (const auto shift = teams.side_by_side(room, senders, receive.receivers); shift && may_overlap(call)) {
+    senders = shift->senders;
+    receive = *shift;
   }
+  shift_of(geometry, Duty::both) = teams.both(room);
+  if (call.header.relays) shift_of(geometry, Duty::all) = teams.with_relays(room);
   return lined_up(geometry);
 }
 

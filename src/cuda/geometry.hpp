@@ -1,6 +1,7 @@
 // How a block divides its warps and its shared memory.
 //
-// Warps form teams. A team's first warp is an agent of the protocol and drives the copies; the rest sum.
+// Warps form teams. A team's first warp is an agent of the protocol and drives the copies. In a combine a
+// team may have more, and all of them sum.
 #pragma once
 
 #include "core/frame.hpp"
@@ -10,6 +11,7 @@ namespace ferry::gpu {
 inline constexpr i32 kWarp = 32;
 // Of a block that dispatches or combines. With more, a thread would have too few registers.
 inline constexpr i32 kCallThreads = 768;
+inline constexpr i32 kCombineClerks = 4 * kWarp;
 // A sum's rows lie in the buffer at multiples of this.
 inline constexpr i32 kBufferAlignment = 128;
 // At the start of a team's memory: its mbarrier, and the sum that its helpers are to take part in.
@@ -17,6 +19,8 @@ inline constexpr i32 kTeamControlBytes = 32;
 
 // A block's last named barrier.
 inline constexpr i32 kClerksBarrier = 15;
+// No team that sends ahead takes this one, so it is free until the headers have been compared.
+inline constexpr i32 kLastTeamBarrier = kClerksBarrier - 1;
 
 // The teams that play one role. Each has its control words, then a desk, a note and a buffer.
 struct Teams {

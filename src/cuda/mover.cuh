@@ -102,7 +102,7 @@ class Mover {
   }
 
   __device__ void await() {
-    if (!kBulk) wait_for_vector_loads();
+    if (!kBulk) Warp::await_copies();
     __syncwarp();
     if (!kBulk || loading_ == 0) return;
     // A load may report its bytes before they are expected: the phase cannot end without this arrival.

@@ -59,16 +59,14 @@ class Planner {
     return same;
   }
 
-  // `Counts::number`, for 32 picks at a time.
+  // The warp takes its picks in rounds of 32.
   __device__ __forceinline__ void number_stretch() {
     const core::PickReader& reader = call_.reader;
-    const core::Counts counts = my_counts();
-    const u32 below = (1U << lane_id()) - 1;
     i32 bad_pick = core::kNoBadPick;
     // The rounds follow each other, but their trips to memory need not.
     if (const u32 index = first_ + lane_id() * 4; index < end_)
       Warp::fetch_word(reader.ids.address(index / reader.picks, index % reader.picks));
-    for (const i32 key : core::Indices(lane_id(), keys_, kWarp)) counts.words[key] = 0;
+    for (const i32 key : core::Indices(lane_id(), keys_, kWarp)) my_counts().words[key] = 0;
     __syncwarp();
     for (const i32 base : core::Indices(first_, end_, kWarp)) {
       const i32 index = base + lane_id();
@@ -76,34 +74,42 @@ class Planner {
       const i32 k = index - token * reader.picks;
       const i64 id = index < end_ ? reader.id(token, k) : -1;
       if (reader.is_bad(id)) bad_pick = min(bad_pick, index);
-      core::Pick pick = reader.locate(id);
-
-      const u32 same_expert = same_seat(pick.seat);
-      const u32 same_rank = __match_any_sync(kAllLanes, pick.valid() ? i32{pick.rank} : -1);
-      // The token's later picks lie in the next lanes, and perhaps past the last.
-      const i32 next_alike = __ffs(same_rank >> lane_id() >> 1U);
-      const bool again = next_alike != 0 && k + next_alike < reader.picks;
-      pick.last = pick.valid() && !again && !reader.reaches(pick.rank, token, k + kWarp - lane_id());
-      const u32 tokens = __ballot_sync(kAllLanes, pick.last != 0) & same_rank;
-      if (pick.valid()) {
-        pick.in_expert = counts.picks_of(pick.seat) + __popc(same_expert & below);
-        pick.in_rank = counts.picks_to(pick.rank) + __popc(same_rank & below);
-        pick.token_in_rank = counts.tokens_to(pick.rank) + __popc(tokens & below);
-      }
-      __syncwarp();
-      if (pick.valid() && (same_expert & below) == 0)
-        counts.picks_of(pick.seat) = pick.in_expert + __popc(same_expert);
-      if (pick.valid() && (same_rank & below) == 0) {
-        counts.picks_to(pick.rank) = pick.in_rank + __popc(same_rank);
-        counts.tokens_to(pick.rank) = pick.token_in_rank + __popc(tokens);
-      }
-      __syncwarp();
-      held_ = pick;
-      if (base + kWarp < end_) call_.plan[index] = pick;
-      if (call_.lane.relays()) number_crossing(index, core::gateway_of(call_, pick, token, k));
+      if (base >= first_ + 2 * kWarp) call_.plan[index - 2 * kWarp] = last_but_one_;
+      last_but_one_ = last_;
+      last_ = numbered(reader.locate(id), token, k);
+      if (call_.lane.relays()) number_crossing(index, core::gateway_of(call_, last_, token, k));
     }
     bad_pick = __reduce_min_sync(kAllLanes, bad_pick);
     if (lane_id() == 0) bad_pick_of(warp_) = bad_pick;
+  }
+
+  // `Counts::number`, for a pick in each lane.
+  __device__ __forceinline__ core::Pick numbered(core::Pick pick, i32 token, i32 k) const {
+    const core::PickReader& reader = call_.reader;
+    const core::Counts counts = my_counts();
+    const u32 below = (1U << lane_id()) - 1;
+    const u32 same_expert = same_seat(pick.seat);
+    const u32 same_rank = __match_any_sync(kAllLanes, pick.valid() ? i32{pick.rank} : -1);
+    // The token's later picks lie in the next lanes, and perhaps past the last.
+    const i32 next_alike = __ffs(same_rank >> lane_id() >> 1U);
+    const bool again = next_alike != 0 && k + next_alike < reader.picks;
+    pick.last = pick.valid() && !again && !reader.reaches(pick.rank, token, k + kWarp - lane_id());
+    const u32 tokens = __ballot_sync(kAllLanes, pick.last != 0) & same_rank;
+    if (pick.valid()) {
+      pick.in_expert = counts.picks_of(pick.seat) + __popc(same_expert & below);
+      pick.in_rank = counts.picks_to(pick.rank) + __popc(same_rank & below);
+      pick.token_in_rank = counts.tokens_to(pick.rank) + __popc(tokens & below);
+    }
+    __syncwarp();
+    // The first of each kind counts them all.
+    if (pick.valid() && (same_expert & below) == 0)
+      counts.picks_of(pick.seat) = pick.in_expert + __popc(same_expert);
+    if (pick.valid() && (same_rank & below) == 0) {
+      counts.picks_to(pick.rank) = pick.in_rank + __popc(same_rank);
+      counts.tokens_to(pick.rank) = pick.token_in_rank + __popc(tokens);
+    }
+    __syncwarp();
+    return pick;
   }
 
   __device__ __forceinline__ void number_crossing(i32 index, i32 gateway) {
@@ -170,8 +176,9 @@ class Planner {
   __device__ __forceinline__ void add_bases() {
     const core::Counts counts = my_counts();
     for (const i32 index : core::Indices(first_ + lane_id(), end_, kWarp)) {
-      core::Pick pick = held_;
-      if (index - lane_id() + kWarp < end_) pick = call_.plan[index];
+      const i32 left = end_ - (index - lane_id());
+      core::Pick pick = left > kWarp ? last_but_one_ : last_;
+      if (left > 2 * kWarp) pick = call_.plan[index];
       if (pick.valid()) {
         pick.in_expert += counts.picks_of(pick.seat);
         pick.in_rank += counts.picks_to(pick.rank);
@@ -192,7 +199,8 @@ class Planner {
   i32* counters_;  // `Counts` for each warp
   i32 first_ = 0;  // this warp's stretch of picks
   i32 end_ = 0;
-  core::Pick held_;  // the last 32 of them stay in registers
+  core::Pick last_but_one_;  // the last two rounds of them stay in registers
+  core::Pick last_;
 };
 
 }  // namespace ferry::gpu

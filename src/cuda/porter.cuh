@@ -3,7 +3,7 @@
 
 #include "cuda/kernels.hpp"
 #include "cuda/sum.cuh"
-#include "cuda/warp.cuh"
+#include "cuda/vector_copy.cuh"
 
 namespace ferry::gpu {
 

@@ -26,6 +26,11 @@ __device__ inline void sync_team(i32 number, i32 threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
+// Counts toward such a barrier, and orders this thread's earlier accesses before it, without waiting.
+__device__ inline void arrive_in_team(i32 number, i32 threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
 __device__ inline bool any_in_team(i32 number, i32 threads, bool yes) {
   u32 any = 0;
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"

@@ -1,16 +1,9 @@
 // A warp's copies between global and shared memory, where bulk copies do not exist or cannot take the row.
 #pragma once
 
-#include <cuda_pipeline_primitives.h>
-
-#include "core/loops.hpp"
-#include "cuda/geometry.hpp"
+#include "cuda/warp.cuh"
 
 namespace ferry::gpu {
-
-inline constexpr u32 kAllLanes = 0xffff'ffff;
-
-__device__ inline i32 lane_id() { return static_cast<i32>(threadIdx.x % kWarp); }
 
 __device__ inline u32 misalignment(const void* pointer) {
   return reinterpret_cast<std::uintptr_t>(pointer) % 16;
@@ -45,21 +38,16 @@ __device__ __forceinline__ void copy_vectors(byte* to, const byte* from, i32 byt
   }
 }
 
-// The bytes are there after `wait_for_vector_loads`.
+// The bytes are there after `Warp::await_copies`.
 __device__ __forceinline__ void vector_load(byte* shared, const byte* global, i32 bytes) {
   __builtin_assume(__isGlobal(global));
   copy_vectors(shared, global, bytes,
                [](uint4* to, const uint4* from) { __pipeline_memcpy_async(to, from, 16); });
 }
 
-__device__ inline void wait_for_vector_loads() {
-  __pipeline_commit();
-  __pipeline_wait_prior(0);
-}
-
-__device__ __forceinline__ void vector_store(byte* global, const byte* shared, i32 bytes) {
+__device__ __forceinline__ void vector_store(byte* global, const byte* source, i32 bytes) {
   __builtin_assume(__isGlobal(global));
-  copy_vectors(global, shared, bytes, [](uint4* to, const uint4* from) { *to = *from; });
+  copy_vectors(global, source, bytes, [](uint4* to, const uint4* from) { *to = *from; });
 }
 
 }  // namespace ferry::gpu

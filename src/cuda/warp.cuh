@@ -1,10 +1,16 @@
 // A warp's lanes, as the code in core sees them.
 #pragma once
 
+#include <cuda_pipeline_primitives.h>
+
+#include "cuda/geometry.hpp"
 #include "cuda/ptx.cuh"
-#include "cuda/vector_copy.cuh"
 
 namespace ferry::gpu {
+
+inline constexpr u32 kAllLanes = 0xffff'ffff;
+
+__device__ inline i32 lane_id() { return static_cast<i32>(threadIdx.x % kWarp); }
 
 // The shuffle tells the compiler that the whole warp takes one branch.
 __device__ inline i32 warp_id() { return __shfl_sync(kAllLanes, static_cast<i32>(threadIdx.x / kWarp), 0); }
@@ -23,7 +29,10 @@ struct Warp {
     for (const i32 i : core::Indices(16 * lane(), bytes, 16 * kWarp))
       __pipeline_memcpy_async(table + i, from + i, 16);
   }
-  __device__ static void await_copies() { wait_for_vector_loads(); }
+  __device__ static void await_copies() {
+    __pipeline_commit();
+    __pipeline_wait_prior(0);
+  }
 
   // A credit publishes no write. Every byte that was read has by now arrived, so no later write can change
   // it. A release would add a fence of 2 us to each call, and to each cycle of a slot.

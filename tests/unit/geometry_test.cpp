@@ -109,6 +109,41 @@ TEST(Geometry, ReceiversThatStartBesideTheSendersShareNothingWithThem) {
   EXPECT_GT(beside, 100);
 }
 
+TEST(Geometry, GatherersThatStartBesideTheSendersShareNothingWithThem) {
+  i32 beside = 0;
+  for (i32 seed = 0; seed < 2000; ++seed) {
+    SCOPED_TRACE(seed);
+    harness::Dice dice(seed);
+    auto call = relayed_call<core::CombineCall>(
+        1 + dice.below(64),
+        {.each_row = dice.chance(), .row_bytes = 1 + dice.size(16), .picks = 1 + dice.below(kMaxPicks)});
+    call.header = {.shape = call.header.shape, .ahead = true, .tokens = dice.size(10)};
+    call.steps = {.open = true, .exchange = true};
+    call.most_received = dice.size(12);
+    call.pullable = !call.header.shape.each_row && dice.chance();
+    const Geometry geometry =
+        geometry_of(call, {1 + seed % 132, 16, kSharedBytesOfHopper, kCallThreads / kWarp});
+    const Teams& senders = geometry.shifts[static_cast<int>(core::Duty::send)].senders;
+    const Teams& gatherers = geometry.shifts[static_cast<int>(core::Duty::receive)].receivers;
+    EXPECT_LT(senders.barriers(), kLastTeamBarrier);
+    if (gatherers.first_warp == 0) continue;
+    ++beside;
+    EXPECT_EQ(gatherers.first_warp, senders.count * senders.warps);
+    EXPECT_LE(gatherers.first_warp * kWarp, kCallThreads - kCombineClerks);
+    EXPECT_LE((gatherers.first_warp + gatherers.count * gatherers.warps) * kWarp, kCallThreads);
+    EXPECT_EQ(gatherers.first_barrier, 1 + senders.barriers());
+    EXPECT_LE(gatherers.first_barrier + gatherers.barriers(), kClerksBarrier);
+    EXPECT_EQ(gatherers.first_byte, senders.count * senders.bytes);
+    EXPECT_LE(geometry.table_bytes + gatherers.first_byte + gatherers.count * gatherers.bytes,
+              kSharedBytesOfHopper);
+    const i32 to_sum = call.format.piece_bytes() + (call.header.shape.picks + 2) * kBufferAlignment;
+    const bool presums = !call.pullable && !call.header.shape.each_row;
+    EXPECT_GE(senders.bytes - senders.buffer_offset, presums ? to_sum : call.format.piece_bytes());
+    EXPECT_GE(gatherers.bytes - gatherers.buffer_offset, to_sum);
+  }
+  EXPECT_GT(beside, 100);
+}
+
 // The figures of docs/scale.md.
 TEST(Geometry, AThousandRanksFitAndTwoThousandAreRefused) {
   const auto shape = [](i32 experts) {
