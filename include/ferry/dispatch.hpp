@@ -130,7 +130,7 @@ struct Outputs {
   /// Default: the group's pool, and ordinary memory once that is full.
   Allocator allocator = nullptr;
   /// A dispatch that waits for its counts calls this first, while the GPU works them out: an allocator may
-  /// get memory ready. If it throws, the call is refused.
+  /// get memory ready. A `std::exception` from it refuses the call.
   std::function<void()> while_waiting = nullptr;
 };
 

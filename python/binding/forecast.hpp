@@ -38,8 +38,9 @@ class Forecast {
     // Beside the time of so many bytes, the host's does not count.
     constexpr std::size_t kMostBytes = std::size_t{128} << 20U;
     const bool smaller = largest_.suits(needed);
-    steady_ = (smaller || needed.suits(largest_)) && needed.bytes <= kMostBytes;
+    const bool larger = needed.suits(largest_);
     if (!smaller) largest_ = needed;
+    steady_ = (smaller || larger) && largest_.bytes <= kMostBytes;
   }
 
  private:

@@ -123,7 +123,6 @@ void bind_results(nb::module_& m) {
       .def_ro("hook", &Combined::hook);
   nb::class_<MemoryUse>(m, "MemoryUse")
       .def_ro("staging", &MemoryUse::staging)
-
       .def_ro("pool_mapped", &MemoryUse::pool_mapped)
       .def_ro("pool_cap", &MemoryUse::pool_cap);
   nb::class_<Traffic>(m, "Traffic").def_ro("sent", &Traffic::sent).def_ro("pulled", &Traffic::pulled);

@@ -99,6 +99,8 @@ def combine(
     if isinstance(rows, torch.Tensor) and list(rows.shape[:-1]) != list(sizes[1:]):
         expected = ", ".join(map(str, sizes[1:]))
         engine.refuse(f"passed rows of shape {list(rows.shape)}; expected [{expected}, any], as it received")
+    if isinstance(bias, tuple):  # The engine takes two, but no gradient would reach them.
+        engine.refuse("passed a tuple for bias; expected a tensor")
     return engine.core.combine(
         rows,
         weights,

@@ -79,6 +79,7 @@ def test_a_wrong_argument_of_combine(rank):
             ({"route": got}, "passed a Received for route"),
             ({"weights": got.weights[:, None]}, "expected 1 dimension"),
             ({"bias": batch.x.float()}, "passed bias of dtype torch.float32; expected torch.bfloat16"),
+            ({"bias": (batch.x, batch.x)}, "passed a tuple for bias; expected a tensor"),
             ({"weights": got.weights, "round_once": True}, "would round twice"),
         ):
             with refused(rank, 0, text, group.check):
