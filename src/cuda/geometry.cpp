@@ -195,7 +195,8 @@ class CombineTeams {
 
   // A small batch has few teams, each of which takes in a token's rows at once and sums them on many warps.
   [[nodiscard]] Teams senders_alone(Room room) const {
-    return senders(room, share_of_block(call_, call_.most_received, resources_.blocks, kMaxSummers));
+    const i32 needed = share_of_block(call_, call_.most_received, resources_.blocks, room.warps);
+    return senders({room.bytes, presums_ ? room.warps : needed}, std::min(needed, +kMaxSummers));
   }
   [[nodiscard]] Teams gatherers_alone(Room room) const {
     return gatherers(room, 3, share_of_block(call_, call_.header.tokens, resources_.blocks, kMaxGatherers));
@@ -245,6 +246,7 @@ class CombineTeams {
     return std::max(least_buffer_, std::min(rows, +kRowsInOneRound) * piece_);
   }
 
+  // Those that have nothing to sum are a warp each.
   [[nodiscard]] Teams senders(Room room, i32 most_that_sum) const {
     Teams teams = form_teams(call_, resources_.blocks, room,
                              {.max_teams = presums_ ? most_that_sum : room.warps,

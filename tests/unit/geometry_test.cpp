@@ -110,7 +110,8 @@ TEST(Geometry, ReceiversThatStartBesideTheSendersShareNothingWithThem) {
 }
 
 TEST(Geometry, GatherersThatStartBesideTheSendersShareNothingWithThem) {
-  i32 beside = 0;
+  i32 beside_summers = 0;
+  i32 beside_copiers = 0;
   for (i32 seed = 0; seed < 2000; ++seed) {
     SCOPED_TRACE(seed);
     harness::Dice dice(seed);
@@ -127,7 +128,8 @@ TEST(Geometry, GatherersThatStartBesideTheSendersShareNothingWithThem) {
     const Teams& gatherers = geometry.shifts[static_cast<int>(core::Duty::receive)].receivers;
     EXPECT_LT(senders.barriers(), kLastTeamBarrier);
     if (gatherers.first_warp == 0) continue;
-    ++beside;
+    const bool presums = !call.pullable && !call.header.shape.each_row;
+    ++(presums ? beside_summers : beside_copiers);
     EXPECT_EQ(gatherers.first_warp, senders.count * senders.warps);
     EXPECT_LE(gatherers.first_warp * kWarp, kCallThreads - kCombineClerks);
     EXPECT_LE((gatherers.first_warp + gatherers.count * gatherers.warps) * kWarp, kCallThreads);
@@ -137,11 +139,11 @@ TEST(Geometry, GatherersThatStartBesideTheSendersShareNothingWithThem) {
     EXPECT_LE(geometry.table_bytes + gatherers.first_byte + gatherers.count * gatherers.bytes,
               kSharedBytesOfHopper);
     const i32 to_sum = call.format.piece_bytes() + (call.header.shape.picks + 2) * kBufferAlignment;
-    const bool presums = !call.pullable && !call.header.shape.each_row;
     EXPECT_GE(senders.bytes - senders.buffer_offset, presums ? to_sum : call.format.piece_bytes());
     EXPECT_GE(gatherers.bytes - gatherers.buffer_offset, to_sum);
   }
-  EXPECT_GT(beside, 100);
+  EXPECT_GT(beside_summers, 100);
+  EXPECT_GT(beside_copiers, 100);
 }
 
 // The figures of docs/scale.md.
