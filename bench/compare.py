@@ -90,7 +90,7 @@ def print_rows(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 def cells_of(libraries: Sequence[Library], work: Work) -> list[str]:
     """Each library's time, and then how many times as fast Ferry is."""
     ours, *others = times = [library.microseconds(work) for library in libraries]
-    ratios = [f"{time / ours:.2f}x" if time and ours else "" for time in others]
+    ratios = [f"{time / ours:.2f}x" if time and ours and min(time, ours) > 0 else "" for time in others]
     return [f"{time:.1f}" if time else "did not run" for time in times] + ratios
 
 
