@@ -8,7 +8,7 @@ import torch
 
 import ferry
 from batch import Batch, aligned, same
-from ranks import DEVICE, ON_GPU, gpu_only, graphed, one_node, ranks
+from ranks import DEVICE, ON_GPU, cpu_only, gpu_only, graphed, one_node, ranks
 
 
 def dispatch(group, batch, **options):
@@ -67,6 +67,22 @@ def test_outputs_that_were_made_during_the_wait(rank):
                 else:
                     batch.check_grouped(got.rows, got.route.expert_ends, got.weights)
                 same(group.combine(got.rows, got.route), batch.once_a_rank())
+
+
+@cpu_only
+@ranks(2)
+def test_scales_that_were_made_during_the_wait(rank):
+    small, large = (Batch([tokens, tokens], hidden=512, ids=[0, 6, -1]) for tokens in (320, 384))
+    for layout, order in itertools.product(("compact", "slabs"), ("row_major", "column_major", "tiled")):
+        with ferry.Group() as group:
+            options = {"layout": layout, "quantize": "fp8_ue8m0", "scale_group": 32, "scale_order": order}
+            exact, _, spare = (
+                dispatch(group, batch, zero_unused=False, **options).scales for batch in (small, large, small)
+            )
+            assert spare.untyped_storage().nbytes() > exact.untyped_storage().nbytes()
+            assert (spare.dtype, spare.shape, spare.stride()) == (exact.dtype, exact.shape, exact.stride())
+            used = 0 if layout == "slabs" else ...
+            same(spare[used], exact[used])
 
 
 @ranks(2)
