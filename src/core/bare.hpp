@@ -31,7 +31,8 @@ FERRY_HD void run(Crew& crew, const BareCall& call) {
   }
   const Header header{.shape = {.operation = Operation::barrier}};
   publish(crew, frame, header);
-  const Outcome outcome = conclude(crew, frame, compare_headers(crew, frame, header.shape, call.waits));
+  const Outcome outcome =
+      conclude(crew, frame, compare_headers(crew, frame, header.shape, call.waits, [] {}));
   outcome == Outcome::halted ? abandon(crew, frame) : finish(crew, frame, outcome);
 }
 

@@ -113,8 +113,8 @@ FERRY_HD bool is_masked(const Lane& lane, i32 rank) {
 
 // Only the device knows which dispatch made a route, and how that went.
 FERRY_HD Status status_of(const Ledger& route, const Lane& lane) {
-  if (route.stamp() == 0) return Status::failed_route;
-  return route.era() == lane.state->era ? Status::ok : Status::stale_route;
+  const Status by_era = route.era() == lane.state->era ? Status::ok : Status::stale_route;
+  return route.stamp() == 0 ? Status::failed_route : by_era;
 }
 
 // The part of a call that one launch runs. A plain call is one launch with `open` and `exchange`.
@@ -150,6 +150,7 @@ struct DispatchCall : Call {
   Input global_scale;
   Input weights;
 
+  Divisor alignment;
   i32 local_experts = 0;
   i32* rank_ends = nullptr;
   i32* expert_counts = nullptr;
@@ -177,6 +178,7 @@ struct CombineCall : Call {
   Input rows;
   i32 row_count = 0;
   i32 most_received = 0;  // tokens
+  i64 fair_share = 0;     // of tokens, with a margin. A rank that has received more holds up the others.
   Input row_weights;
   Input values;
 

@@ -16,32 +16,32 @@ FERRY_HD Duty closing_duty(const CombineCall& call, bool relayed) {
 
 // A rank reads its own rows in place, unless it must sum them first or receives in a later launch. Notes that
 // go ahead need the whole ring.
-FERRY_HD Way way_to(const CombineCall& call, i32 rank) {
-  const Header& header = call.header;
+FERRY_HD Way way_to(const CombineCall& call, const Header& header, i32 rank) {
   const bool own = rank == call.lane.rank;
   const bool at_once = call.steps.open && call.steps.exchange && !(header.ahead && header.shape.weights);
   if (own && at_once && (call.pullable || header.shape.each_row)) return Way::direct;
-  return header.ahead ? way_ahead(header) : way_with(call.lane.is_remote(rank), !own && call.offer.in_pool());
+  return header.ahead ? way_ahead(header)
+                      : way_with(call.lane.is_remote(rank), !own && call.offer.in_pool(), header.wide);
 }
 
 // Sets up this rank's side of each ring from the route alone.
 template <class Crew>
-FERRY_HD void read_ledger(Crew& crew, const CombineCall& call, const Frame& frame) {
+FERRY_HD void read_ledger(Crew& crew, const CombineCall& call, const Frame& frame, const Header& header) {
   const Shape& shape = call.header.shape;
   const Counts sent = call.ledger.sent();
-  for (const i32 rank : by_thread(crew, frame.lane.ranks)) {
+  for (const i32 rank : by_thread(crew, frame.lane.ranks).once_if_lean()) {
     Peer& peer = frame.peers[rank];
     peer.ledger = call.ledger.peer(rank);
     peer.messages_out = shape.each_row ? peer.ledger.picks_from : peer.ledger.tokens_from;
     peer.messages_in = shape.each_row ? sent.picks_to(rank) : sent.tokens_to(rank);
-    peer.way_out = way_to(call, rank);
+    peer.way_out = way_to(call, header, rank);
     peer.queue.tokens = peer.way_out == Way::direct && !shape.weights ? 0 : peer.ledger.tokens_from;
   }
 }
 
 template <class Crew>
 FERRY_HD void take_offers(Crew& crew, const CombineCall& call, const Frame& frame) {
-  for (const i32 rank : by_rank(crew, frame.lane)) {
+  for (const i32 rank : by_rank(crew, frame.lane, 1)) {
     const Offer offer = frame.offer(rank);
     const bool own = rank == frame.lane.rank;
     Peer& peer = frame.peers[rank];
@@ -73,9 +73,9 @@ FERRY_HD bool open(Crew& crew, const CombineCall& call, const Frame& frame, cons
 template <class Clerks, class Crew>
 FERRY_HD Agreement agree(Clerks& clerks, const Crew& crew, const CombineCall& call, const Frame& frame,
                          const Shape& shape) {
-  if (const Outcome outcome = compare_headers(clerks, frame, shape, call.waits); outcome != Outcome::ok)
-    return {outcome};
-  take_offers(clerks, call, frame);
+  const Outcome outcome =
+      compare_headers(clerks, frame, shape, call.waits, [&] { take_offers(clerks, call, frame); });
+  if (outcome != Outcome::ok) return {outcome};
   const bool relayed = take_up_relays(clerks, call, frame, crew.staff(Duty::all).relays);
   const Duty duty = closing_duty(call, relayed);
   if (duty != Duty::receive) deal_streams(clerks, frame, crew.staff(duty).senders, call.format.pieces());
@@ -84,8 +84,9 @@ FERRY_HD Agreement agree(Clerks& clerks, const Crew& crew, const CombineCall& ca
 
 template <class Crew>
 FERRY_HD Outcome run_steps(Crew& crew, const CombineCall& call, const Frame& frame) {
-  const Header header = header_along(call);
-  read_ledger(crew, call, frame);
+  Header header = header_along(call);
+  header.wide = !header.ahead && call.ledger.tokens_received() > call.fair_share;
+  read_ledger(crew, call, frame, header);
   if (call.steps.open ? !open(crew, call, frame, header) : halted(crew, frame.lane)) return Outcome::halted;
   if (!call.steps.exchange || crew.only_sends()) return Outcome::ok;
   Agreement found{};

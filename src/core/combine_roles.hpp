@@ -23,7 +23,7 @@ class Reply {
         call_(call),
         frame_(frame),
         walk_(agent, frame, post, call.format.pieces()),
-        legs_(agent, frame) {}
+        legs_(agent, frame, !call.header.ahead && frame.header(frame.lane.rank).wide) {}
 
   [[nodiscard]] FERRY_HD bool done() const { return walk_.done(); }
   [[nodiscard]] FERRY_HD Stall stall() const { return legs_.stall(FERRY_WAIT_FOR(credit)); }
@@ -79,7 +79,7 @@ class Reply {
     const i32 count = each_row ? terms_ : 1;
     const Peer& peer = frame_.peers[rank];
     const Track track = track_of_source(frame_, rank, peer.way_out);
-    for (const i32 i : by_lane(agent_, count)) {
+    for (const i32 i : by_pick(agent_, count)) {
       legs_.data()[i] = outgoing(frame_, call_.format, track, item.piece * peer.messages_out + first + i);
     }
     legs_.set(count);
@@ -88,7 +88,7 @@ class Reply {
   FERRY_HD void write_note(i32 token) {
     const Shape& shape = call_.header.shape;
     auto* const note = reinterpret_cast<float*>(agent_.mover().note());
-    for (const i32 k : by_lane(agent_, shape.picks)) {
+    for (const i32 k : by_pick(agent_, shape.picks)) {
       if (shape.layout == Layout::compact) {
         note[k] = call_.values.at<float>(token, k);
       } else {
@@ -182,12 +182,10 @@ class Gather {
 
   // Returns how many there are.
   FERRY_HD i32 list_biases(i32 token, i32 first_byte) {
-    i32 count = 0;
-    for (const Input& bias : call_.biases) {
-      if (!bias) continue;
-      if (agent_.lane() == 0) agent_.desk().terms[count] = {bias.address(token) + first_byte, 1};
-      ++count;
-    }
+    const i32 first = call_.biases[0] ? 0 : 1;
+    const i32 count = (call_.biases[1] ? 2 : 1) - first;
+    for (const i32 i : by_pick(agent_, count))
+      agent_.desk().terms[i] = {call_.biases[first + i].address(token) + first_byte, 1};
     return count;
   }
 
@@ -253,7 +251,7 @@ class Gather {
   }
 
   FERRY_HD void read_notes(i32 token) {
-    for (const i32 k : by_lane(agent_, call_.header.shape.picks)) {
+    for (const i32 k : by_pick(agent_, call_.header.shape.picks)) {
       call_.out_values.at<float>(token, k) =
           pick_value(legs_.data(), leg_terms(), legs_.size(), k, teller_of(call_, pick_of(token, k)));
     }

@@ -93,23 +93,33 @@ FERRY_HD Duty closing_duty(const DispatchCall& call, bool relayed) {
   return call.header.ahead ? Duty::receive : Duty::both;
 }
 
+// Learns how many messages each rank exchanges with this one, and which way they go.
+template <class Clerks>
+FERRY_HD void read_letters(Clerks& clerks, const DispatchCall& call, const Frame& frame) {
+  const i32 me = frame.lane.rank;
+  for (const i32 rank : by_rank(clerks, frame.lane, 2)) {
+    Peer& peer = frame.peers[rank];
+    peer.way_in = way_from(frame, rank, rank == me || call.offer.in_pool());
+    peer.queue.tokens = tokens_from(call, frame, rank);
+    if (!call.header.ahead) peer.messages_out = frame.counts(me).tokens_to(rank);
+  }
+  for (const i32 rank : by_rank(clerks, frame.lane, 3)) {
+    if (!offer_follows(frame, rank)) take_offer(call, frame, rank);
+  }
+}
+
 // Compares the headers, and deals out the messages that they announce.
 template <class Clerks, class Crew>
 FERRY_HD Agreement agree(Clerks& clerks, const Crew& crew, const DispatchCall& call, const Frame& frame) {
   if (call.steps.exchange && call.header.offer_follows && frame.leads)
     publish_offer(clerks, frame, call.offer);
   const Shape shape = call.fresh() ? call.header.shape : header_along(call).shape;
-  const Outcome outcome = compare_headers(clerks, frame, shape, call.waits);
+  const Outcome outcome = compare_headers(clerks, frame, shape, call.waits, [&] {
+    add_up_counts(clerks, call, frame);
+    if (call.steps.exchange) read_letters(clerks, call, frame);
+  });
   if (outcome != Outcome::ok || !call.steps.exchange) return {outcome};
 
-  const i32 me = frame.lane.rank;
-  for (const i32 rank : by_thread(clerks, frame.lane.ranks)) {
-    Peer& peer = frame.peers[rank];
-    peer.way_in = way_from(frame, rank, rank == me || call.offer.in_pool());
-    peer.queue.tokens = tokens_from(call, frame, rank);
-    if (!call.header.ahead) peer.messages_out = frame.counts(me).tokens_to(rank);
-  }
-  clerks.sync();
   const bool relayed = take_up_relays(clerks, call, frame, crew.staff(Duty::all).relays);
   deal_streams(clerks, frame, crew.staff(closing_duty(call, relayed)).receivers, call.format.pieces());
   return {Outcome::ok, relayed};
@@ -138,11 +148,8 @@ FERRY_HD Outcome await_offers(Crew& crew, const DispatchCall& call, const Frame&
 // Works out from the counts and the offers where every row goes.
 template <class Clerks>
 FERRY_HD Outcome place_rows(Clerks& clerks, const DispatchCall& call, const Frame& frame) {
-  add_up_counts(clerks, call, frame);
-  // Other threads look for an overflow meanwhile.
-  for (const i32 rank : by_thread(clerks, call.steps.exchange ? frame.lane.ranks : 0)) {
-    if (!offer_follows(frame, rank)) take_offer(call, frame, rank);
-  }
+  line_up_experts(clerks, call, frame);
+  clerks.sync();
   if (refuse_overflow(clerks, call, frame) || refuse_nonsense(clerks, call, frame)) return Outcome::refused;
   if (call.steps.exchange) return await_offers(clerks, call, frame);
   if (frame.leads) post_tally(clerks, call, frame);

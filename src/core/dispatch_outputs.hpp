@@ -41,8 +41,8 @@ FERRY_HD void record_route(Share share, const DispatchCall& call, const Frame& f
     if (!call.fresh()) continue;
     add_relaxed<u64>(lane.expert_picks[expert], total);
     call.expert_counts[expert] = total;
-    call.expert_ends[expert] =
-        first_row(call, frame, lane.rank, first_seat + expert + (compact ? 1 : 0)) + (compact ? 0 : total);
+    call.expert_ends[expert] = first_row(call, frame, lane.rank, first_seat + expert) +
+                               (compact ? call.alignment.round_up(total) : total);
     for (const i32 rank : below(lane.masks() ? lane.ranks : 0)) {
       call.ledger.picks_from(rank, call.header.shape.experts, call.local_experts)[expert] =
           frame.peers[rank].picks[first_seat + expert];
@@ -76,21 +76,25 @@ FERRY_HD void do_paperwork(const Clerks& clerks, const DispatchCall& call, const
   // Only the last half of their warps, since the first have the rows of a small batch.
   const i32 warps = ceil_div(clerks.threads(), 2 * Lanes::kLanes);
   const i32 warp = (clerks.threads() - 1 - clerks.thread()) / Lanes::kLanes;
-  if (warp >= warps) return;
-  const Share helper{warp * clerks.blocks() + clerks.block(), warps * clerks.blocks()};
+  // A small output takes only the first crews, since the last have those rows.
+  constexpr u32 kRowsACrew = 2048;
+  const i32 wanted = call.zero_padding ? INT32_MAX : static_cast<i32>(1 + call.out_row_count / kRowsACrew);
+  const i32 crews = std::min(clerks.blocks(), wanted);
+  if (warp >= warps || clerks.block() >= crews) return;
+  const Share helper{warp * crews + clerks.block(), warps * crews};
   const Share in_warp = among_lanes(Lanes{});
   const Share among_all{helper.index * in_warp.count + in_warp.index, helper.count * in_warp.count};
 
   const bool padded = shape.layout != Layout::compact && shape.alignment > 1;
   for (const i32 expert : helper.of(padded ? call.local_experts : 0)) {
     const i32 start = first_row(call, frame, me, call.reader.seating.first_seat(me) + expert);
-    i32 rows = round_up(frame.totals[expert], shape.alignment);
+    i32 rows = call.alignment.round_up(frame.totals[expert]);
     if (shape.layout == Layout::slabs) rows = std::min(rows, call.offer.slab_rows);
     label_unused(in_warp, call, start + frame.totals[expert], start + rows);
     if (call.zero_padding) zero_rows(in_warp, call, start + frame.totals[expert], start + rows);
   }
   if (shape.layout != Layout::slabs) {
-    const i32 used = shape.layout == Layout::compact ? tokens_received(frame) : grouped_rows(call, frame, me);
+    const i32 used = shape.layout == Layout::compact ? tokens_received(frame) : frame.needs[me];
     label_unused(among_all, call, used, call.out_row_count);
   }
   record_route(among_all, call, frame);

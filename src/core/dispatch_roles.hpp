@@ -89,7 +89,7 @@ class Scatter {
     for (const i32 i : by_lane(agent_, call_.scales ? scales.size : 0)) {
       agent_.prefetch_word(call_.scales.address(item.token, scales.first + i));
     }
-    for (const i32 k : by_lane(agent_, shape.picks)) {
+    for (const i32 k : by_pick(agent_, shape.picks)) {
       agent_.prefetch_word(call_.picks_of(item.token) + k);
       if (shape.weights) agent_.prefetch_word(call_.weights.address(item.token, k));
     }
@@ -113,9 +113,7 @@ class Scatter {
 
   FERRY_HD bool sees_plan() {
     if (has_plan_) return true;
-    has_plan_ =
-        agent_.vote(agent_.lane() == 0 && load_acquire<Scope::rank>(frame_.lane.state->planned) != 0) != 0;
-    agent_.sync();
+    has_plan_ = agent_.vote(load_acquire<Scope::rank>(frame_.lane.state->planned) == 0) == 0;
     return has_plan_;
   }
 
@@ -232,14 +230,15 @@ class Unpack {
     const i32 count = find_places(note, walk_.rank(), item, places);
     // A direct sender has written the last place already.
     const i32 copies = staged ? count : count - 1;
-    if (!staged && copies > 0) fetch(places[copies].row, bytes.size);
-    write_scales(note, item.piece, places, count);
     if (copies > 0) {
+      if (!staged) fetch(places[copies].row, bytes.size);
       mover.await();
       mover.store(places, copies, bytes.size, 0);
     }
+    write_scales(note, item.piece, places, count);
     agent_.sync();
     if (agent_.lane() == 0) Message::credit(frame_, message_);
+    agent_.rejoin();
   }
 
   FERRY_HD void fetch(const byte* row, i32 bytes) {

@@ -90,8 +90,9 @@ struct Tables {
   Peer* peers;
   byte* letters;     // copies, which save a trip to the inbox for each thing that is looked up
   i32 letter_bytes;  // 0: there is no room for them
-  i32* starts;       // dispatch: an exclusive sum over the rows of all experts, with the total at the end
+  i32* starts;       // dispatch: the rows of the experts before each, on its rank
   i32* lower;        // dispatch: the picks of each expert by the ranks below this one
+  i32* needs;        // dispatch: the rows of each rank's experts, or in slabs those of its fullest
   i32* totals;       // dispatch: the picks of each local expert
 
   FERRY_HD Tables(byte* memory, i32 ranks, i32 experts)
@@ -99,8 +100,9 @@ struct Tables {
         letters(reinterpret_cast<byte*>(peers + ranks)),
         letter_bytes(bytes_of_copy(ranks, experts)),
         starts(reinterpret_cast<i32*>(copy_of_letter(ranks))),
-        lower(starts + experts + 1),
-        totals(lower + experts) {}
+        lower(starts + experts),
+        needs(lower + experts),
+        totals(needs + ranks) {}
 
   [[nodiscard]] FERRY_HD Letter* copy_of_letter(i32 rank) const {
     const i32 offset = rank * letter_bytes;
@@ -109,15 +111,14 @@ struct Tables {
 
   static constexpr i32 bytes(i32 ranks, i32 experts, i32 local_experts) {
     return round_up(ranks * (i32{sizeof(Peer)} + bytes_of_copy(ranks, experts)) +
-                        (2 * experts + 1 + local_experts) * i32{sizeof(i32)},
+                        (2 * experts + ranks + local_experts) * i32{sizeof(i32)},
                     128);
   }
 
- private:
   FERRY_HD static constexpr i32 bytes_of_copy(i32 ranks, i32 experts) {
     constexpr i32 kRoom = 16 << 10;
     const i32 bytes = Letter::bytes(ranks, experts);
-    return ranks * bytes <= kRoom ? bytes : 0;
+    return FERRY_IS_LEAN || ranks * bytes <= kRoom ? bytes : 0;
   }
 };
 
@@ -161,12 +162,15 @@ struct Frame : Tables, Site {
   [[nodiscard]] FERRY_HD WindowLayout::Notice& notice_for(i32 rank) const {
     return lane.layout.notice(peers[rank].out, sequence);
   }
-  [[nodiscard]] FERRY_HD const Header& header(i32 rank) const { return peers[rank].letter->header; }
-  [[nodiscard]] FERRY_HD Counts counts(i32 rank) const { return peers[rank].letter->counts(lane.ranks); }
+  [[nodiscard]] FERRY_HD Letter& letter(i32 rank) const {
+    return FERRY_IS_LEAN ? *copy_of_letter(rank) : *peers[rank].letter;
+  }
+  [[nodiscard]] FERRY_HD const Header& header(i32 rank) const { return letter(rank).header; }
+  [[nodiscard]] FERRY_HD Counts counts(i32 rank) const { return letter(rank).counts(lane.ranks); }
   // A masked rank may be writing its own at this moment.
   [[nodiscard]] FERRY_HD Offer offer(i32 rank) const {
     if (is_masked(lane, rank)) return {};
-    return header(rank).offer_follows ? notice(rank).late_offer : peers[rank].letter->offer;
+    return header(rank).offer_follows ? notice(rank).late_offer : letter(rank).offer;
   }
   [[nodiscard]] FERRY_HD Track track(i32 rank, Way way) const {
     return {peers[rank].in, peers[rank].out, rank, way};
@@ -199,10 +203,20 @@ struct Frame : Tables, Site {
 };
 
 // The calling thread's share of the ranks. It is the crew's last threads that write and poll flags, since the
-// first have picks to number and rows to send.
+// first have picks to number and rows to send. Loops with another `job` start in other warps, and so run side
+// by side.
 template <class Crew>
-FERRY_HD Indices<i32> by_rank(const Crew& crew, const Lane& lane) {
-  return {crew.threads() - 1 - crew.thread(), lane.ranks, crew.threads()};
+FERRY_HD Indices<i32> by_rank(const Crew& crew, const Lane& lane, i32 job = 0) {
+  const i32 place = crew.threads() - 1 - crew.thread() - job * Crew::Lanes::kLanes % crew.threads();
+  return Indices(place < 0 ? place + crew.threads() : place, lane.ranks, crew.threads()).once_if_lean();
+}
+
+// The share of the ranks that all lanes of the calling warp take together.
+template <class Crew>
+FERRY_HD Indices<i32> by_warp(const Crew& crew, const Lane& lane) {
+  using Lanes = typename Crew::Lanes;
+  return {Lanes::common((crew.threads() - 1 - crew.thread()) / Lanes::kLanes), lane.ranks,
+          crew.threads() / Lanes::kLanes};
 }
 
 enum class Outcome : u8 { ok, refused, halted };

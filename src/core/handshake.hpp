@@ -5,23 +5,27 @@
 
 namespace ferry::core {
 
-// Reads the lane's state into a frame.
+// Reads the lane's state into a frame. No kernel writes the peers' addresses, so they need not wait for the
+// launch before.
 template <class Crew>
 FERRY_HD Frame enter(Crew& crew, const Lane& lane, Errand errand, i32 experts) {
+  const Tables tables(crew.tables(), lane.ranks, experts);
+  for (const i32 rank : by_rank(crew, lane)) {
+    Peer& peer = tables.peers[rank];
+    peer.in = lane.inbox(rank);
+    peer.out = lane.outbox(rank);
+    peer.pool = lane.peers[rank].pool;
+    if (lane.spans_nodes()) peer.remote = lane.is_remote(rank);
+    if (lane.relays()) peer.gateway = peer.forwarder = kNoRank;
+  }
   crew.await_launch_before();
   const u64 last = lane.state->sequence;
-  const Frame frame{Tables(crew.tables(), lane.ranks, experts),
-                    {lane, errand, last + 1},
-                    crew.block() == 0,
-                    errand.light && lane.state->light == last};
+  const Frame frame{
+      tables, {lane, errand, last + 1}, crew.block() == 0, errand.light && lane.state->light == last};
   for (const i32 rank : by_rank(crew, lane)) {
-    frame.peers[rank].in = lane.inbox(rank);
-    frame.peers[rank].out = lane.outbox(rank);
+    if (FERRY_IS_LEAN) break;
     frame.peers[rank].letter =
         frame.letter_bytes == 0 ? &frame.notice(rank).letter : frame.copy_of_letter(rank);
-    if (lane.spans_nodes()) frame.peers[rank].remote = lane.is_remote(rank);
-    if (lane.relays()) frame.peers[rank].gateway = frame.peers[rank].forwarder = kNoRank;
-    frame.peers[rank].pool = lane.peers[rank].pool;
   }
   return frame;
 }
@@ -172,13 +176,14 @@ FERRY_HD bool refuse_if(Crew& crew, const Frame& frame, Wrong wrong, Describe de
   for (const i32 rank : by_rank(crew, lane)) found |= at_fault(rank);
   if (!crew.any(found)) [[likely]]
     return false;
-  if (crew.thread() != 0) return true;
-  if (lane.masks()) store_relaxed(lane.state->called_off, frame.sequence);
-  for (const i32 rank : below(frame.leads ? lane.ranks : 0)) {
+  const bool reports = crew.thread() == 0;
+  if (reports && lane.masks()) store_relaxed(lane.state->called_off, frame.sequence);
+  for (const i32 rank : below(reports && frame.leads ? lane.ranks : 0)) {
     if (!at_fault(rank)) continue;
     post_refusal(frame, rank, [&](Report& report) { describe(rank, report); });
     break;
   }
+  Crew::Lanes::rejoin();
   return true;
 }
 
@@ -243,6 +248,7 @@ FERRY_HD bool await_headers(Crew& crew, const Frame& frame, Output waits) {
   }
   ok = !crew.any(!ok);
   if (records) frame.lane.state->log.headed(frame.sequence, start, Idler::now_ns(), ok);
+  Crew::Lanes::rejoin();
   return ok;
 }
 
@@ -250,14 +256,13 @@ FERRY_HD bool await_headers(Crew& crew, const Frame& frame, Output waits) {
 template <class Crew>
 FERRY_HD bool take_letters(Crew& crew, const Frame& frame) {
   using Lanes = typename Crew::Lanes;
-  for (const i32 rank :
-       Indices(crew.thread() / Lanes::kLanes, frame.lane.ranks, crew.threads() / Lanes::kLanes)) {
+  for (const i32 rank : by_warp(crew, frame.lane)) {
     if (!frame.present(rank)) continue;
-    Lanes::start_copy(reinterpret_cast<byte*>(frame.peers[rank].letter),
+    Lanes::start_copy(reinterpret_cast<byte*>(&frame.letter(rank)),
                       reinterpret_cast<const byte*>(&frame.notice(rank).letter), frame.letter_bytes);
   }
   bool gone = false;
-  for (const i32 rank : by_rank(crew, frame.lane))
+  for (const i32 rank : by_thread(crew, frame.lane.ranks).once_if_lean())
     gone |= frame.present(rank) && load_relaxed(frame.reached(Milestone::abandoned, rank)) >= frame.sequence;
   Lanes::await_copies();
   return crew.any(gone);
@@ -276,11 +281,15 @@ FERRY_HD bool all_is_well(Crew& crew, const Frame& frame, const Shape& shape) {
   return !crew.any(wrong);
 }
 
-// `shape` is this rank's own.
-template <class Crew>
-FERRY_HD Outcome compare_headers(Crew& crew, const Frame& frame, const Shape& shape, Output waits) {
+// `shape` is this rank's own. `meanwhile()` reads the letters, whatever they hold, and writes only tables. A
+// barrier follows it.
+template <class Crew, class Meanwhile>
+FERRY_HD Outcome compare_headers(Crew& crew, const Frame& frame, const Shape& shape, Output waits,
+                                 Meanwhile meanwhile) {
   if (!await_headers(crew, frame, waits)) return Outcome::halted;
-  if (!take_letters(crew, frame) && all_is_well(crew, frame, shape)) [[likely]]
+  const bool gone = take_letters(crew, frame);
+  meanwhile();
+  if (all_is_well(crew, frame, shape) && !gone) [[likely]]
     return Outcome::ok;
 
   if (forsaken(crew, frame, FERRY_WAIT_FOR(company), [](i32) { return true; })) return Outcome::halted;
@@ -304,14 +313,16 @@ FERRY_HD Outcome worst(Outcome own, Any any) {
 }
 
 // For rows that are not sent ahead. They go in place where that is on offer, inside a node.
-FERRY_HD Way way_with(bool remote, bool in_place) {
+FERRY_HD Way way_with(bool remote, bool in_place, bool wide = false) {
   if (remote) return Way::networked;
-  return in_place ? Way::direct : Way::streamed;
+  if (in_place) return Way::direct;
+  return wide ? Way::wide : Way::streamed;
 }
 
 FERRY_HD Way way_from(const Frame& frame, i32 sender, bool in_place) {
-  const bool ahead = frame.present(sender) && frame.header(sender).ahead;
-  return ahead ? way_ahead(frame.header(sender)) : way_with(frame.is_remote(sender), in_place);
+  if (!frame.present(sender)) return way_with(frame.is_remote(sender), in_place);
+  const Header& header = frame.header(sender);
+  return header.ahead ? way_ahead(header) : way_with(frame.is_remote(sender), in_place, header.wide);
 }
 
 // True in the last crew to leave the launch, which then sees what all the others did. It needs a barrier

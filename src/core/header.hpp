@@ -64,6 +64,7 @@ struct alignas(16) Header {
   bool offer_follows = false;  // the host has yet to size the output
   bool relays : 1 = false;     // it goes once a node, if all the others do
   bool light : 1 = false;      // it is ahead, in half of each ring: see `WindowLayout`
+  bool wide : 1 = false;       // if it streams, that is by `Way::wide`
   i32 tokens = 0;
   i32 max_tokens = kUnbounded;
   i32 max_rows = kUnbounded;  // of the output, or of a slab

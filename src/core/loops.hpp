@@ -12,16 +12,27 @@ class Indices {
  public:
   FERRY_HD Indices(Index first, Index end, Index stride) : index_(first), end_(end), stride_(stride) {}
 
+  // For a loop that gives no thread of a lean kernel two indices. There it compiles to a branch.
+  [[nodiscard]] FERRY_HD Indices once_if_lean() const {
+    Indices short_loop = *this;
+    short_loop.once_ = FERRY_IS_LEAN;
+    return short_loop;
+  }
+
   [[nodiscard]] FERRY_HD Indices begin() const { return *this; }
   [[nodiscard]] FERRY_HD Index end() const { return end_; }
   FERRY_HD Index operator*() const {
 #ifdef __CUDA_ARCH__
-    asm volatile(".pragma \"nounroll\";");  // It counts only in a loop's first block.
+    if (!once_) asm volatile(".pragma \"nounroll\";");  // It counts only in a loop's first block.
 #endif
     return index_;
   }
   FERRY_HD bool operator!=(Index end) const { return index_ < end; }
   FERRY_HD void operator++() {
+    if (FERRY_IS_LEAN && once_) {
+      index_ = end_;
+      return;
+    }
     index_ += stride_;
 #ifdef __CUDA_ARCH__
     if constexpr (sizeof(Index) == sizeof(i32)) {
@@ -34,6 +45,7 @@ class Indices {
 
  private:
   Index index_, end_, stride_;
+  bool once_ = false;
 };
 
 template <class Index>
@@ -72,6 +84,12 @@ FERRY_HD Indices<Index> by_thread(const Crew& crew, Index end) {
 template <class Agent>
 FERRY_HD Indices<i32> by_lane(const Agent& agent, i32 end) {
   return among_lanes(agent).of(end);
+}
+
+// The same, for the picks of one token, or its legs or terms.
+template <class Agent>
+FERRY_HD Indices<i32> by_pick(const Agent& agent, i32 end) {
+  return by_lane(agent, end).once_if_lean();
 }
 
 }  // namespace ferry::core

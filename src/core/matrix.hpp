@@ -2,13 +2,24 @@
 #pragma once
 
 #include <algorithm>
+#include <concepts>
 #include <cstring>
 #include <type_traits>
 
+#include "core/divisor.hpp"
 #include "core/loops.hpp"
 #include "ferry/array.hpp"
 
 namespace ferry::core {
+
+// A row or a column. It is not negative, and a GPU multiplies in half the instructions if it knows that.
+struct Subscript {
+  i64 value;
+
+  template <std::integral Integer>
+  FERRY_HD Subscript(Integer index)  // NOLINT(google-explicit-constructor)
+      : value(static_cast<i64>(static_cast<std::make_unsigned_t<Integer>>(index))) {}
+};
 
 template <class Byte>
 struct Strided {
@@ -18,12 +29,12 @@ struct Strided {
 
   FERRY_HD explicit operator bool() const { return data != nullptr; }
 
-  [[nodiscard]] FERRY_HD Byte* address(i64 row, i64 column = 0) const {
-    return data + row * row_stride + column * column_stride;
+  [[nodiscard]] FERRY_HD Byte* address(Subscript row, Subscript column = 0) const {
+    return data + row.value * row_stride + column.value * column_stride;
   }
 
   template <class T>
-  [[nodiscard]] FERRY_HD auto& at(i64 row, i64 column = 0) const {
+  [[nodiscard]] FERRY_HD auto& at(Subscript row, Subscript column = 0) const {
     return *reinterpret_cast<std::conditional_t<std::is_const_v<Byte>, const T, T>*>(address(row, column));
   }
 };
@@ -37,13 +48,13 @@ struct Integers : Strided<Byte> {
   bool wide = false;
 
   // Without a branch, so that the loads of several arrays are in flight together.
-  [[nodiscard]] FERRY_HD i64 get(i64 row, i64 column = 0) const {
+  [[nodiscard]] FERRY_HD i64 get(Subscript row, Subscript column = 0) const {
     const i32* const words = &this->template at<i32>(row, column);
     const i32 low = words[0];
     const i32 high = words[wide ? 1 : 0];
     return static_cast<i64>(static_cast<u64>(wide ? high : low >> 31) << 32U | static_cast<u32>(low));
   }
-  FERRY_HD void set(i64 row, i64 column, i32 value) const {
+  FERRY_HD void set(Subscript row, Subscript column, i32 value) const {
     if (wide) {
       this->template at<i64>(row, column) = value;
     } else {
@@ -55,7 +66,7 @@ struct Integers : Strided<Byte> {
 // Calls `use` with an unsigned integer of `size` bytes, so that loops over opaque elements are typed.
 template <class Use>
 FERRY_HD void with_word(int size, Use use) {
-  if (size == 4) {
+  if (FERRY_IS_LEAN || size == 4) {
     use(u32{});
   } else if (size == 1) {
     use(u8{});
@@ -111,14 +122,13 @@ FERRY_HD void copy_words(const Agent& agent, Input from, Output to, i32 count, i
 struct ScaleOutput {
   static constexpr i32 kTileRows = 128;
 
-  Output scales;      // tiled: the row stride is that of whole tiles
-  i32 slab_rows = 0;  // 0: one run
+  Output scales;  // tiled: the row stride is that of whole tiles
+  Divisor slab_rows{UINT32_MAX};
   bool tiled = false;
   i64 slab_stride = 0;
 
   [[nodiscard]] FERRY_HD Output of_row(u32 row) const {
-    const u32 slab = slab_rows == 0 ? 0 : row / slab_rows;
-    const u32 place = row - slab * slab_rows;
+    const auto [slab, place] = slab_rows.divide(row);
     byte* const first =
         tiled ? scales.address(place / kTileRows) + (place % 32 * 4 + place / 32 % 4) * sizeof(u32)
               : scales.address(place);

@@ -14,6 +14,7 @@ enum class Way : u8 {
   ahead,      // through the whole ring, which they fit: the sender waits neither for headers nor for credits
   light,      // the same, through the half of the ring that the call before has left alone
   streamed,   // through the start of the ring, again and again
+  wide,       // the same, through more of it: the sender has far more than its share to send
   direct,     // in place, while only the notes cross the ring
   networked,  // to another node: through the whole ring, again and again
   relayed,    // through a chute: see relay.hpp
@@ -23,6 +24,9 @@ FERRY_HD bool is_ahead(Way way) { return way <= Way::light; }
 // For a rank whose header says `ahead`.
 FERRY_HD Way way_ahead(const Header& header) { return header.is_light() ? Way::light : Way::ahead; }
 
+// A wide ring is so many times as long, and at least so many pieces share its sender's fence.
+inline constexpr i32 kWidening = 3;
+
 // A dispatch's note is this, then a `Pick` for each of the token's picks, then the piece's share of the
 // scales. A combine's note is a float for each pick, if values travel back.
 struct alignas(16) NoteHead {
@@ -30,7 +34,7 @@ struct alignas(16) NoteHead {
 };
 
 struct Ring {
-  u32 slots = 0;
+  Divisor slots;
   u32 slot_bytes = 0;
   u32 note_offset = 0;
 };
@@ -50,7 +54,7 @@ class Format {
     size_rings(window, min_slots);
   }
 
-  [[nodiscard]] FERRY_HD i32 pieces() const { return pieces_; }
+  [[nodiscard]] FERRY_HD i32 pieces() const { return FERRY_IS_LEAN ? 1 : pieces_; }
   [[nodiscard]] FERRY_HD i32 piece_bytes() const { return piece_bytes_; }
   [[nodiscard]] FERRY_HD i32 note_bytes() const { return note_bytes_; }
   [[nodiscard]] FERRY_HD const Ring& ring(Way way) const { return rings_[static_cast<int>(way)]; }
@@ -67,6 +71,7 @@ class Format {
   [[nodiscard]] FERRY_HD Span scales_of(i32 piece) const { return cut(piece, piece_scales_, scales_); }
 
   FERRY_HD static Span cut(i32 piece, i32 each, i32 total) {
+    if (FERRY_IS_LEAN) return {0, total};
     const i32 first = piece * each < total ? piece * each : total;
     return {first, total - first < each ? total - first : each};
   }
@@ -103,12 +108,13 @@ class Format {
     const auto set = [&](Way way, i64 bytes, i64 least) {
       const i64 row_part = way == Way::direct ? 0 : piece_bytes_;
       const i64 slot = std::max(slot_bytes() - piece_bytes_ + row_part, WindowLayout::kMinSlotBytes);
-      rings_[static_cast<int>(way)] = {static_cast<u32>(std::max(bytes / slot, least)),
+      rings_[static_cast<int>(way)] = {Divisor(static_cast<u32>(std::max(bytes / slot, least))),
                                        static_cast<u32>(slot), static_cast<u32>(row_part)};
     };
     set(Way::ahead, window.ring_bytes(), min_slots);
     set(Way::light, window.half_ring_bytes(), 1);
     set(Way::streamed, window.streaming_bytes(), min_slots);
+    set(Way::wide, std::min(kWidening * window.streaming_bytes(), window.ring_bytes()), min_slots);
     // A short ring of notes stays in the cache and keeps the senders in step. The whole one costs 9% on an
     // H100.
     set(Way::direct, std::max(window.streaming_bytes() / 8, WindowLayout::kMinRingBytes), min_slots);

@@ -16,8 +16,8 @@
 #define FERRY_COLD [[gnu::cold]] inline
 #endif
 
-// True in the kernels of cuda/lean.cu, and the second in those of cuda/unmasked.cu too. Device code is not
-// linked across files, so they redefine nothing.
+// True in the kernels of cuda/lean.cu, and the second in those of cuda/unmasked.cu too. cuda/launches.cpp
+// says which calls they take. Device code is not linked across files, so they redefine nothing.
 #if defined(FERRY_LEAN) && defined(__CUDA_ARCH__)
 #define FERRY_IS_LEAN true
 #else
@@ -29,8 +29,10 @@
 #define FERRY_IS_UNMASKED FERRY_IS_LEAN
 #endif
 
-// For a loop whose loads should be in flight together.
-#ifdef __CUDA_ARCH__
+// For a loop whose loads should be in flight together. In a lean kernel they are all of shared memory.
+#if FERRY_IS_LEAN
+#define FERRY_UNROLL(count) _Pragma("unroll 1")
+#elif defined(__CUDA_ARCH__)
 #define FERRY_PRAGMA(text) _Pragma(#text)
 #define FERRY_UNROLL(count) FERRY_PRAGMA(unroll count)
 #else

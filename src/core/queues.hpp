@@ -18,7 +18,7 @@ struct Item {
 };
 
 FERRY_HD Item item_at(u32 position, u32 tokens) {
-  if (position < tokens) return {0, static_cast<i32>(position)};
+  if (FERRY_IS_LEAN || position < tokens) return {0, static_cast<i32>(position)};
   return {static_cast<i32>(position / tokens), static_cast<i32>(position % tokens)};
 }
 
@@ -39,7 +39,7 @@ class TokenWalk {
 
 // Queues are dealt out as *streams*: every n-th token of one peer. With enough agents, each has one stream.
 FERRY_HD constexpr i32 streams_an_agent(i32 ranks, i32 agents) {
-  return agents >= 2 * ranks ? 1 : ceil_div(2 * ranks, agents);
+  return FERRY_IS_LEAN || agents >= 2 * ranks ? 1 : ceil_div(2 * ranks, agents);
 }
 
 // Gives each peer one stream if its queue holds anything, and the rest in proportion to the queues' lengths.
@@ -47,7 +47,7 @@ FERRY_HD constexpr i32 streams_an_agent(i32 ranks, i32 agents) {
 template <Queue Peer::* kQueue = &Peer::queue, class Crew>
 FERRY_HD void deal_streams(Crew& crew, const Frame& frame, i32 agents, i32 pieces) {
   const i32 ranks = frame.lane.ranks;
-  for (const i32 rank : by_thread(crew, ranks)) {
+  for (const i32 rank : by_thread(crew, ranks).once_if_lean()) {
     // The queues that hold anything, and their items past the first.
     i32 busy = 0;
     i32 busy_before = 0;
@@ -79,13 +79,13 @@ class QueueWalk {
     const i32 streams = post.count * streams_an_agent(ranks, post.count);
     const auto first_of = [&](i32 rank) { return rank < ranks ? queue(rank).first_stream : streams; };
     i32 rank = 0;
-    for (const i32 stream : Indices(post.index, streams, post.count)) {
+    for (const i32 stream : Indices(post.index, streams, post.count).once_if_lean()) {
       while (first_of(rank + 1) <= stream) ++rank;
       const Cursor cursor{rank, static_cast<u32>(stream - first_of(rank)),
                           static_cast<u32>(first_of(rank + 1) - first_of(rank)),
                           static_cast<u32>(queue(rank).tokens) * pieces};
       if (cursor.next >= cursor.end) continue;
-      if (agent.lane() == 0) waiting_[open_] = cursor;
+      if (!FERRY_IS_LEAN && agent.lane() == 0) waiting_[open_] = cursor;
       current_ = cursor;
       ++open_;
     }
@@ -94,7 +94,7 @@ class QueueWalk {
 
   [[nodiscard]] FERRY_HD bool done() const { return open_ == 0; }
   // With one stream left, the agent may start on an item before its slot is ready.
-  [[nodiscard]] FERRY_HD bool alone() const { return open_ == 1; }
+  [[nodiscard]] FERRY_HD bool alone() const { return FERRY_IS_LEAN || open_ == 1; }
   [[nodiscard]] FERRY_HD i32 rank() const { return current_.rank; }
   [[nodiscard]] FERRY_HD Item item() const { return item_at(current_.next, queue(current_.rank).tokens); }
   // Of the item among all passes over its queue, and of their end.
@@ -105,12 +105,14 @@ class QueueWalk {
   template <class Serve>
   FERRY_HD bool step(Serve serve) {
     for (i32 tried = 1; !serve(); ++tried) {
-      if (!alone()) rotate();
+      if (alone()) return false;
+      rotate();
       if (tried == open_) return false;
     }
     current_.next += current_.stride;
     if (current_.next >= current_.end) {
-      if (--open_ > 0) current_ = waiting_[open_ - 1];
+      if (!alone()) current_ = waiting_[open_ - 2];
+      --open_;
     } else if (frame_.lane.spans_nodes() && !alone()) {
       rotate();  // Streams that keep in step fill neighboring slots, which cross as one write.
     }

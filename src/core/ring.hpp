@@ -67,7 +67,8 @@ FERRY_HD u64 flag_value(u64 sequence, u32 lap) { return sequence << 24U | (lap &
 // A message's place in the ring of `box`, without its flags. Messages are numbered through all passes.
 struct Slot {
   FERRY_HD Slot(const Frame& frame, const Ring& ring, const Track& track, byte* box, u32 message)
-      : leg{.lap = message / ring.slots, .rank = track.rank}, number(message - leg.lap * ring.slots) {
+      : leg{.lap = ring.slots.divide(message).quotient, .rank = track.rank},
+        number(ring.slots.divide(message).remainder) {
     const WindowLayout& layout = frame.lane.layout;
     byte* place = layout.ring(box) + i64{number} * ring.slot_bytes;
     if (frame.is_remote(track.rank)) place += frame.lane.ring_shift;
@@ -98,7 +99,7 @@ FERRY_HD Leg incoming(const Frame& frame, const Format& format, const Track& tra
   const Ring& ring = format.ring(track.way);
   auto [leg, slot] = Slot(frame, ring, track, track.in, message);
   leg.gate = layout.filled(track.in, slot);
-  leg.signal = message + ring.slots < end ? layout.freed(track.out, slot) : nullptr;
+  leg.signal = message + ring.slots.value() < end ? layout.freed(track.out, slot) : nullptr;
   return leg;
 }
 
@@ -120,7 +121,7 @@ class Legs {
   // Acquires every gate. If all are open, the slots are the whole agent's to read or write.
   [[nodiscard]] FERRY_HD bool open() const {
     bool closed = false;
-    for (const i32 i : by_lane(agent_, size_)) {
+    for (const i32 i : by_pick(agent_, size_)) {
       if (is_masked(frame_.lane, legs_[i].rank)) cut(legs_[i]);
       closed |= !is_open(frame_, legs_[i]);
     }
@@ -154,7 +155,7 @@ class Legs {
   // Hands the slots back to their senders.
   FERRY_HD void release() const {
     agent_.sync();
-    for (const i32 i : by_lane(agent_, size_)) credit(frame_, legs_[i]);
+    for (const i32 i : by_pick(agent_, size_)) credit(frame_, legs_[i]);
     agent_.sync();
   }
 
@@ -162,11 +163,9 @@ class Legs {
     return leg.gate == nullptr || load_acquire(*leg.gate) == opening(frame, leg);
   }
 
-  // For an agent that holds a single leg in every lane.
+  // For an agent that holds a single leg, which has a gate, in every lane.
   FERRY_HD static bool is_open(Agent& agent, const Frame& frame, const Leg& leg) {
-    if (agent.vote(agent.lane() == 0 && !is_open(frame, leg)) != 0) return false;
-    agent.sync();
-    return true;
+    return agent.vote(load_acquire(*leg.gate) != opening(frame, leg)) == 0;
   }
 
   FERRY_HD static void credit(const Frame& frame, const Leg& leg) {
@@ -177,7 +176,7 @@ class Legs {
 
  protected:
   FERRY_HD void count_bytes(const Format& format, i32 row_bytes, i32 scale_bytes) const {
-    for (const i32 i : by_lane(agent_, size_)) {
+    for (const i32 i : by_pick(agent_, size_)) {
       const Leg& leg = legs_[i];
       if (leg.signal == nullptr || leg.rank == frame_.lane.rank) continue;
       LinkCounters& link = frame_.lane.traffic[leg.rank];
@@ -217,12 +216,15 @@ class Legs {
   }
 };
 
+FERRY_HD i32 batch_for(i32 usual, bool wide) { return wide ? std::max(usual, +kWidening) : usual; }
+
 // A sender's legs. The fence before a flag takes as long as a piece does, so a batch of pieces shares one.
 template <class Agent>
 class Deliveries : public Legs<Agent, Awaited::credit> {
  public:
-  FERRY_HD Deliveries(Agent& agent, const Frame& frame)
-      : Legs<Agent, Awaited::credit>(agent, frame, agent.desk().legs) {}
+  FERRY_HD Deliveries(Agent& agent, const Frame& frame, bool wide = false)
+      : Legs<Agent, Awaited::credit>(agent, frame, agent.desk().legs),
+        batch_(batch_for(agent.batch(), wide)) {}
 
   // The piece has been stored. Its legs stay in the desk, and the next one's follow.
   FERRY_HD void hold(const Format& format, i32 row_bytes, i32 scale_bytes) {
@@ -235,7 +237,7 @@ class Deliveries : public Legs<Agent, Awaited::credit> {
   // After every step. A sender that `pauses`, for a credit or for good, holds no flag back: the credit may
   // depend on it.
   FERRY_HD void settle(const Format& format, bool pauses) {
-    const bool full = pieces_ == this->agent_.batch();
+    const bool full = pieces_ == batch_;
     if (held_ > 0 && (full || pauses)) {
       this->set_flags(format, this->legs_ - held_, held_);
       held_ = 0;
@@ -246,6 +248,7 @@ class Deliveries : public Legs<Agent, Awaited::credit> {
   }
 
  private:
+  i32 batch_;
   i32 held_ = 0;    // legs whose flags are not set
   i32 pieces_ = 0;  // in the desk
 };
@@ -254,7 +257,7 @@ class Deliveries : public Legs<Agent, Awaited::credit> {
 // order, from `first`: `put(k, value, place)`, which sees what `read` wrote up to k. Returns the next place.
 template <class Agent, class Read, class Keep, class Put>
 FERRY_HD i32 pack(Agent& agent, i32 count, i32 first, Read read, Keep keep, Put put) {
-  for (const i32 base : Indices(0, count, Agent::kLanes)) {
+  for (const i32 base : Indices(0, count, Agent::kLanes).once_if_lean()) {
     const i32 k = base + agent.lane();
     const auto value = k < count ? read(k) : decltype(read(k)){};
     agent.sync();

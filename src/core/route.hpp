@@ -24,7 +24,9 @@ struct alignas(16) Pick {
 static_assert(sizeof(Pick) == 16);
 
 // The columns of `Route::origins`.
-enum OriginColumn : u8 { kSourceToken, kFirstInRank, kFirstRow };
+inline constexpr i32 kSourceToken = 0;
+inline constexpr i32 kFirstInRank = 1;
+inline constexpr i32 kFirstRow = 2;
 
 // What one rank sends in a dispatch. Every rank learns every other's.
 struct Counts {
@@ -68,6 +70,9 @@ struct Ledger {
   }
 
   [[nodiscard]] FERRY_HD Entry& peer(i32 rank) const { return reinterpret_cast<Entry*>(words)[rank]; }
+  [[nodiscard]] FERRY_HD i64 tokens_received() const {
+    return i64{peer(ranks - 1).first_here} + peer(ranks - 1).tokens_from;
+  }
   // Names the dispatch that made the route, alike on every rank. 0: that dispatch failed.
   [[nodiscard]] FERRY_HD i32& stamp() const { return words[i64{kEntryWords} * ranks]; }
   // `LaneState::era` at that dispatch.
@@ -124,7 +129,7 @@ struct PickReader {
     bool found = false;
     for (const i32 k : Indices(first, picks, 1)) {
       const i64 other = id(token, k);
-      found |= is_expert(other) && seating.holds(rank, static_cast<i32>(other));
+      found |= is_expert(other) && seating.home(static_cast<i32>(other)).rank == rank;
     }
     return found;
   }

@@ -49,7 +49,7 @@ FERRY_HD Ledger::Entry entry_of(const DispatchCall& call, const Frame& frame, i3
           .first_there = tokens_below(frame, rank, me)};
 }
 
-// Fills the frame's tables from the counts.
+// Fills the frame's tables from the counts. In `starts` it leaves each expert's own rows.
 template <class Crew>
 FERRY_HD void add_up_counts(Crew& crew, const DispatchCall& call, const Frame& frame) {
   const Shape& shape = call.header.shape;
@@ -60,9 +60,9 @@ FERRY_HD void add_up_counts(Crew& crew, const DispatchCall& call, const Frame& f
     for (const i32 rank : by_rank(crew, frame.lane)) frame.peers[rank].picks = picks_of(call, frame, rank);
     crew.sync();
   }
-  for (const i32 seat : by_thread(crew, shape.experts + 1)) {
+  for (const i32 seat : by_thread(crew, shape.experts)) {
     const bool local = seat >= first && seat < first + call.local_experts;
-    const bool known = local || (seat < shape.experts && (call.fresh() || !frame.lane.masks()));
+    const bool known = local || call.fresh() || !frame.lane.masks();
     i32 total = 0;
     i32 lower = 0;
     FERRY_UNROLL(4)
@@ -71,12 +71,33 @@ FERRY_HD void add_up_counts(Crew& crew, const DispatchCall& call, const Frame& f
       total += picks;
       lower += rank < me ? picks : 0;
     }
-    frame.starts[seat] = shape.layout == Layout::slabs ? total : round_up(total, shape.alignment);
-    if (seat < shape.experts) frame.lower[seat] = lower;
+    frame.starts[seat] = shape.layout == Layout::slabs ? total : call.alignment.round_up(total);
+    frame.lower[seat] = lower;
     if (local) frame.totals[seat - first] = total;
   }
-  for (const i32 rank : by_rank(crew, frame.lane)) frame.peers[rank].ledger = entry_of(call, frame, rank);
-  crew.scan(frame.starts, shape.experts + 1);
+  for (const i32 rank : by_rank(crew, frame.lane, 1)) frame.peers[rank].ledger = entry_of(call, frame, rank);
+}
+
+// Puts each rank's experts one after another. It needs a barrier before and after. Sums wrap.
+template <class Crew>
+FERRY_HD void line_up_experts(Crew& crew, const DispatchCall& call, const Frame& frame) {
+  using Lanes = typename Crew::Lanes;
+  const Seating& seating = call.reader.seating;
+  for (const i32 rank : by_warp(crew, frame.lane)) {
+    const i32 end = seating.first_seat(rank + 1);
+    u32 before = 0;
+    u32 fullest = 0;
+    for (const i32 first : Indices(seating.first_seat(rank), end, Lanes::kLanes)) {
+      const i32 seat = first + Lanes::lane();
+      const u32 rows = seat < end ? frame.starts[seat] : 0;
+      const u32 start = before + Lanes::total_below(rows);
+      if (seat < end) frame.starts[seat] = static_cast<i32>(start);
+      before += Lanes::total(rows);
+      fullest = std::max(fullest, Lanes::most(rows));
+    }
+    const bool slabs = call.header.shape.layout == Layout::slabs;
+    if (Lanes::lane() == 0) frame.needs[rank] = static_cast<i32>(slabs ? fullest : before);
+  }
 }
 
 FERRY_HD i32 tokens_received(const Frame& frame) {
@@ -86,9 +107,8 @@ FERRY_HD i32 tokens_received(const Frame& frame) {
 
 // The first row of an expert on the rank that holds it.
 FERRY_HD i32 first_row(const DispatchCall& call, const Frame& frame, i32 owner, i32 seat) {
-  const i32 first = call.reader.seating.first_seat(owner);
-  if (call.header.shape.layout == Layout::slabs) return (seat - first) * frame.peers[owner].slab_rows;
-  return frame.starts[seat] - frame.starts[first];
+  if (call.header.shape.layout != Layout::slabs) return frame.starts[seat];
+  return (seat - call.reader.seating.first_seat(owner)) * frame.peers[owner].slab_rows;
 }
 
 // The row of a pick whose `in_expert` counts those of the lower ranks too.
@@ -96,31 +116,19 @@ FERRY_HD i32 row_of(const DispatchCall& call, const Frame& frame, const Pick& pi
   return first_row(call, frame, pick.rank, pick.seat) + pick.in_expert;
 }
 
-// The rows of all experts of a rank, where they lie one after another.
-FERRY_HD i32 grouped_rows(const DispatchCall& call, const Frame& frame, i32 rank) {
-  const Seating& seating = call.reader.seating;
-  return frame.starts[seating.first_seat(rank + 1)] - frame.starts[seating.first_seat(rank)];
+// What a rank's `max_rows` must cover.
+FERRY_HD i32 rows_needed(const DispatchCall& call, const Frame& frame, i32 rank) {
+  const bool compact = call.header.shape.layout == Layout::compact;
+  return compact ? tokens_below(frame, rank, frame.lane.ranks) : frame.needs[rank];
 }
 
-// What a rank's `max_rows` must cover.
-struct Need {
-  i32 rows;
-  i32 local_expert;  // of the fullest slab
-};
-
-FERRY_HD Need rows_needed(const DispatchCall& call, const Frame& frame, i32 rank) {
-  const Layout layout = call.header.shape.layout;
-  if (layout == Layout::compact) return {tokens_below(frame, rank, frame.lane.ranks), -1};
-  if (layout == Layout::expanded) return {grouped_rows(call, frame, rank), -1};
+// Among the rank's own experts.
+FERRY_HD i32 fullest_slab(const DispatchCall& call, const Frame& frame, i32 rank) {
   const i32 first = call.reader.seating.first_seat(rank);
-  const i32 end = call.reader.seating.first_seat(rank + 1);
-  Need need{0, 0};
-  FERRY_UNROLL(8)
-  for (i32 seat = first; seat < end; ++seat) {
-    const i32 rows = frame.starts[seat + 1] - frame.starts[seat];
-    if (rows > need.rows) need = {rows, seat - first};
-  }
-  return need;
+  const i32 last = call.reader.seating.first_seat(rank + 1) - 1;
+  i32 seat = first;
+  while (seat < last && frame.starts[seat + 1] - frame.starts[seat] != frame.needs[rank]) ++seat;
+  return seat - first;
 }
 
 // The lowest rank with the most tokens.
@@ -147,7 +155,7 @@ FERRY_HD bool refuse_overflow(Crew& crew, const DispatchCall& call, const Frame&
   return refuse_if(
       crew, frame,
       [&](i32 rank) {
-        return over_tokens(rank) || rows_needed(call, frame, rank).rows > frame.header(rank).max_rows;
+        return over_tokens(rank) || rows_needed(call, frame, rank) > frame.header(rank).max_rows;
       },
       [&](i32 rank, Report& report) {
         if (over_tokens(rank)) {
@@ -157,10 +165,9 @@ FERRY_HD bool refuse_overflow(Crew& crew, const DispatchCall& call, const Frame&
           report.value = frame.header(report.culprit).tokens;
           report.limit = frame.header(rank).max_tokens;
         } else {
-          const Need need = rows_needed(call, frame, rank);
           report.problem = Problem::overflow;
-          report.value = need.rows;
-          report.place = need.local_expert;
+          report.value = rows_needed(call, frame, rank);
+          report.place = call.header.shape.layout == Layout::slabs ? fullest_slab(call, frame, rank) : -1;
           report.limit = frame.header(rank).max_rows;
         }
       });
@@ -173,7 +180,8 @@ FERRY_HD bool refuse_nonsense(Crew& crew, const DispatchCall& call, const Frame&
   if (!frame.lane.spans_nodes()) return false;
   const i32 first = call.reader.seating.first_seat(frame.lane.rank);
   const i32 end = first + call.local_experts;
-  if (tokens_received(frame) <= grouped_rows(call, frame, frame.lane.rank)) return false;
+  const i32 rows = end == first ? 0 : frame.starts[end - 1] + frame.totals[end - 1 - first];
+  if (tokens_received(frame) <= rows) return false;
   const auto has_more_tokens_than_picks = [&](i32 rank) {
     i32 picks = 0;
     for (const i32 seat : Indices(first, end, 1)) picks += frame.counts(rank).picks_of(seat);

@@ -123,7 +123,9 @@ FERRY_HD void play(Agent& agent, const Frame& frame, Roles&&... roles) {
         const Stall stall = role.stall();
         return stall.seen != stall.expected && !goes_on(frame, stall, stretch);
       };
-      if (agent.vote((ends(roles) || ...)) != 0) return;
+      const bool ended = (ends(roles) || ...);
+      agent.rejoin();
+      if (agent.vote(ended) != 0) return;
     }
   }
   hand_over();

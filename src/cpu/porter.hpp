@@ -15,6 +15,11 @@ struct OneLane {
   static i32 lane() { return 0; }
   static void sync() {}
   static u32 vote(bool yes) { return yes ? 1 : 0; }
+  static void rejoin() {}
+  static i32 common(i32 value) { return value; }
+  static u32 total(u32 value) { return value; }
+  static u32 most(u32 value) { return value; }
+  static u32 total_below(u32 /*value*/) { return 0; }
   static u32 alike(i32 /*key*/) { return 1; }
   static void prefetch_word(const void* /*word*/) {}
   static void fetch_word(const void* /*word*/) {}

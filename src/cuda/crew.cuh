@@ -42,7 +42,9 @@ class Crew : public Threads<kThreads> {
   template <class Call, class Job>
   __device__ __forceinline__ static void by_clerks(const Call& /*call*/, Job job) {
     Threads<kClerks<Call>, kThreads - kClerks<Call>> clerks;
-    if (is_clerk<Call>()) job(clerks);
+    if (!is_clerk<Call>()) return;
+    job(clerks);
+    Warp::rejoin();
   }
 
   [[nodiscard]] __device__ bool only_sends() const { return warp_id() < first_to_remain(); }
@@ -71,6 +73,8 @@ class Crew : public Threads<kThreads> {
   // Starts the block's first tokens on their way, for when the headers are in.
   __device__ static void look_ahead(const core::DispatchCall& call) {
     constexpr i32 kTokens = 8;
+    if (call.steps.open && call.fresh() && block() == 0 && Threads<kThreads>::thread() < call.header.tokens)
+      Warp::prefetch_word(call.reader.ids.address(threadIdx.x));
     const i32 token = (kThreads / kWarp - 2 - warp_id()) * blocks() + block();
     if (!call.steps.open || token < 0 || token >= min(call.header.tokens, kTokens * blocks())) return;
     Mover<kBulk>::prefetch(call.rows.address(token), call.format.source_of(0).size);

@@ -30,15 +30,14 @@ struct Wish {
   i32 buffer_bytes;  // of each team, where there is room
   i32 min_buffer_bytes;
   i32 batch = 1;
-  i32 legs_a_piece = 0;
+  i32 more_legs = 0;  // for the batch's other pieces
 };
 
 Teams form_teams(const core::Call& call, i32 blocks, Room room, const Wish& wish) {
   const auto lay_out = [&](i32 count) {
     Teams teams{.count = count, .warps = room.warps / count, .batch = wish.batch};
     teams.streams = core::streams_an_agent(call.lane.ranks, count * blocks);
-    teams.note_offset = kTeamControlBytes +
-                        core::Desk::bytes(call.legs(), teams.streams, (wish.batch - 1) * wish.legs_a_piece);
+    teams.note_offset = kTeamControlBytes + core::Desk::bytes(call.legs(), teams.streams, wish.more_legs);
     teams.buffer_offset = round_up(teams.note_offset + call.format.note_bytes(), kBufferAlignment);
     teams.bytes = room.bytes / count / kBufferAlignment * kBufferAlignment;
     return teams;
@@ -109,6 +108,7 @@ void size_planning(Geometry& geometry, const core::DispatchCall& call, Resources
   const i32 blocks = rounds <= kRoundsAlone
                          ? 1
                          : std::min({rounds, resources.blocks, core::LaneState::kScratchWords / (keys + 1)});
+  geometry.picks = core::Divisor(shape.picks);
   geometry.plan_stretch = ceil_div(rounds, blocks) * kWarp;
   // Each block and warp that takes part lengthens a prefix sum.
   const i32 stretches = ceil_div(std::max(picks, 1), geometry.plan_stretch);
@@ -176,7 +176,7 @@ class DispatchTeams {
                               .buffer_bytes = piece,
                               .min_buffer_bytes = piece,
                               .batch = batch,
-                              .legs_a_piece = call_.header.shape.picks});
+                              .more_legs = (batch - 1) * call_.header.shape.picks});
     teams.warps = 1;
     teams.bytes = teams.buffer_offset + piece;
     return teams;
@@ -253,7 +253,8 @@ class CombineTeams {
                               .buffer_bytes = piece_,
                               .min_buffer_bytes = presums_ ? least_buffer_ : piece_,
                               .batch = shortage(resources_),
-                              .legs_a_piece = shape_.each_row ? shape_.picks : 1});
+                              .more_legs = (core::batch_for(shortage(resources_), !call_.header.ahead) - 1) *
+                                           (shape_.each_row ? shape_.picks : 1)});
     if (!presums_) teams.warps = 1;
     return teams;
   }

@@ -54,6 +54,7 @@ struct Geometry {
   i32 plan_blocks = 1;
   i32 plan_warps = 1;
   i32 plan_stretch = 0;  // the picks of each
+  core::Divisor picks;   // of a token
   i32 block_tokens = 0;  // of a scatter in one launch
   Shift shifts[4];       // by `Duty`
 };

@@ -83,11 +83,11 @@ class Mover {
 
   __device__ static void recycle() {
     if (kBulk) ptx::wait_for_store_reads();
-    fence_buffer();
+    __syncwarp();
   }
 
   __device__ static void prefetch(const byte* row, i32 bytes) {
-    if (kBulk && lane_id() == 0 && bytes > 0) ptx::bulk_prefetch(row, bytes);
+    if (kBulk && bytes > 0 && ptx::elect()) ptx::bulk_prefetch(row, bytes);
   }
 
   __device__ void fetch(const byte* row, i32 bytes) {
@@ -96,15 +96,14 @@ class Mover {
 
   // A bulk copy would wait its turn behind the block's rows.
   __device__ void fetch_note(const byte* note, i32 bytes) {
-    for (const i32 i : core::Indices(lane_id(), bytes / 16, kWarp)) {
-      reinterpret_cast<uint4*>(team_.note())[i] = reinterpret_cast<const uint4*>(note)[i];
-    }
+    for (const u32 i : core::Indices<u32>(16 * lane_id(), bytes, 16 * kWarp))
+      *reinterpret_cast<uint4*>(team_.note() + i) = *reinterpret_cast<const uint4*>(note + i);
   }
 
   __device__ void await() {
     if (!kBulk) Warp::await_copies();
     __syncwarp();
-    if (!kBulk || loading_ == 0) return;
+    if (!kBulk || Warp::vote(loading_ != 0) == 0) return;
     // A load may report its bytes before they are expected: the phase cannot end without this arrival.
     if (lane_id() == 0) ptx::arrive_expecting(team_.loads(), loading_);
     ptx::wait_for_phase(team_.loads(), phase_);
@@ -130,19 +129,24 @@ class Mover {
   }
 
   [[nodiscard]] __device__ __forceinline__ float largest(i32 elements, Type type) const {
-    return largest_in(team_.buffer(), elements, type);
+    const float largest = largest_in(team_.buffer(), elements, type);
+    Warp::rejoin();
+    fence_buffer();
+    return largest;
   }
 
-  __device__ __forceinline__ void cast(const core::Cast& cast) { cast_piece(cast, team_.buffer()); }
+  __device__ __forceinline__ void cast(const core::Cast& cast) {
+    cast_piece(cast, team_.buffer());
+    Warp::rejoin();
+  }
 
   __device__ void store(byte* row, i32 bytes) {
-    fence_buffer();
     for_each(1, [&](i32) { write(row, team_.buffer(), bytes, core::Reuse::none); });
     if (kBulk) ptx::commit_stores();
   }
 
   __device__ void store(const core::Leg* legs, i32 count, i32 bytes, i32 note_bytes) {
-    fence_buffer();
+    if (note_bytes > 0) fence_buffer();
     for_each(count, [&](i32 i) {
       if (legs[i].row != nullptr) write(legs[i].row, team_.buffer(), bytes, legs[i].reuse);
       if (note_bytes > 0 && legs[i].note != nullptr)
@@ -166,10 +170,12 @@ class Mover {
     const byte* global;
   };
 
-  // A lane issues a whole bulk copy, and the warp shares each vector copy.
+  // One lane issues the bulk copies, and the warp shares each vector copy.
   template <class Issue>
   __device__ __forceinline__ static void for_each(i32 count, Issue issue) {
-    for (const i32 i : kBulk ? core::Indices(lane_id(), count, kWarp) : core::below(count)) issue(i);
+    if (kBulk && !ptx::elect()) return;
+#pragma unroll 1
+    for (i32 i = 0; i < count; ++i) issue(i);
   }
 
   // Orders the lanes' accesses to shared memory before the copies that follow.

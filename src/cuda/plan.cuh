@@ -13,6 +13,7 @@ class Planner {
   __device__ Planner(Crew& crew, const core::DispatchCall& call, const Geometry& geometry, byte* memory)
       : crew_(crew),
         call_(call),
+        picks_(geometry.picks),
         blocks_(geometry.plan_blocks),
         warps_(geometry.plan_warps),
         keys_(call.keys()),
@@ -64,13 +65,15 @@ class Planner {
     const core::PickReader& reader = call_.reader;
     i32 bad_pick = core::kNoBadPick;
     // The rounds follow each other, but their trips to memory need not.
-    if (const u32 index = first_ + lane_id() * 4; index < end_)
-      Warp::fetch_word(reader.ids.address(index / reader.picks, index % reader.picks));
+    if (const i32 index = first_ + lane_id() * 4; index < end_) {
+      const auto [token, k] = picks_.divide(index);
+      Warp::fetch_word(reader.ids.address(token, k));
+    }
     for (const i32 key : core::Indices(lane_id(), keys_, kWarp)) my_counts().words[key] = 0;
     __syncwarp();
     for (const i32 base : core::Indices(first_, end_, kWarp)) {
       const i32 index = base + lane_id();
-      const auto token = static_cast<i32>(static_cast<u32>(index) / reader.picks);
+      const auto token = static_cast<i32>(picks_.divide(index).quotient);
       const i32 k = index - token * reader.picks;
       const i64 id = index < end_ ? reader.id(token, k) : -1;
       if (reader.is_bad(id)) bad_pick = min(bad_pick, index);
@@ -192,6 +195,7 @@ class Planner {
 
   Crew& crew_;
   const core::DispatchCall& call_;
+  const core::Divisor& picks_;  // of a token
   i32 warp_ = warp_id();
   i32 blocks_;
   i32 warps_;

@@ -37,7 +37,21 @@ __device__ inline bool any_in_team(i32 number, i32 threads, bool yes) {
                : "=r"(any)
                : "r"(number), "r"(threads), "r"(yes ? 1U : 0U)
                : "memory");
-  return any != 0;
+  return __any_sync(~0U, any != 0) != 0;
+}
+
+// As `__syncwarp`, and the compiler knows afterwards that the lanes run together. That takes an instruction
+// that is `aligned`, and this one needs no barrier of the block.
+__device__ inline void rejoin_warp() {
+  __syncwarp();
+  asm volatile("{ .reg .b32 r; movmatrix.sync.aligned.m8n8.trans.b16 r, %0; }" ::"r"(0) : "memory");
+}
+
+// True in one lane. The compiler then knows that the operands of a bulk copy are the warp's own.
+__device__ inline bool elect() {
+  u32 elected = 0;
+  FERRY_SM90(asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(elected)));
+  return elected != 0;
 }
 
 __device__ inline void prefetch(const void* global) {
@@ -51,6 +65,12 @@ __device__ inline void prefetch_to_l1(const void* global) {
 __device__ inline u64 evict_first() {
   u64 policy = 0;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ inline u64 evict_normal() {
+  u64 policy = 0;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
   return policy;
 }
 
@@ -96,14 +116,10 @@ __device__ inline void bulk_load(byte* shared, const byte* global, i32 bytes, u6
 }
 
 __device__ inline void bulk_store(byte* global, const byte* shared, i32 bytes, core::Reuse reuse) {
-  if (reuse == core::Reuse::soon) {
-    FERRY_SM90(
-        cp::cp_async_bulk(cp::space_global, cp::space_shared, global, shared, static_cast<u32>(bytes)));
-    return;
-  }
+  const u64 policy = reuse == core::Reuse::soon ? evict_normal() : evict_first();
   FERRY_SM90(asm volatile(
       "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(global),
-      "r"(shared_address(shared)), "r"(bytes), "l"(evict_first()) : "memory"));
+      "r"(shared_address(shared)), "r"(bytes), "l"(policy) : "memory"));
 }
 
 __device__ inline void commit_stores() { FERRY_SM90(cp::cp_async_bulk_commit_group()); }

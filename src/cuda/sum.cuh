@@ -99,9 +99,9 @@ __device__ __forceinline__ void sum_by_node(const Summands& rows, byte* buffer, 
 // Whatever lies past a row's end, up to the stride, is summed too and never stored.
 __device__ __forceinline__ void sum_share(Summands rows, byte* buffer, const core::Term* terms, i32 thread,
                                           i32 threads) {
+  if (FERRY_IS_LEAN) return sum_as<Type::bfloat16>(rows, buffer, terms, thread, threads);
   core::with_float(rows.type, [&]<Type kType>() {
-    if (FERRY_IS_LEAN || rows.rounding == core::Rounding::once)
-      return sum_as<kType>(rows, buffer, terms, thread, threads);
+    if (rows.rounding == core::Rounding::once) return sum_as<kType>(rows, buffer, terms, thread, threads);
     sum_by_node<kType>(rows, buffer, terms, thread, threads);
   });
 }

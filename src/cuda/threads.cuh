@@ -1,8 +1,6 @@
 // The threads of a block, or its last few warps, with barriers of their own. See core/frame.hpp.
 #pragma once
 
-#include <cub/warp/warp_scan.cuh>
-
 #include "cuda/geometry.hpp"
 #include "cuda/warp.cuh"
 
@@ -31,14 +29,12 @@ class Threads {
   __device__ static i32 blocks() { return static_cast<i32>(gridDim.x); }
   __device__ static void sync() { kFirst == 0 ? __syncthreads() : ptx::sync_team(kClerksBarrier, kThreads); }
   __device__ static bool any(bool yes) {
-    return kFirst == 0 ? __syncthreads_or(yes ? 1 : 0) != 0 : ptx::any_in_team(kClerksBarrier, kThreads, yes);
+    return ptx::any_in_team(kFirst == 0 ? 0 : kClerksBarrier, kThreads, yes);
   }
 
   // CUB's scan of a block takes all of its threads.
   __device__ static void scan(i32* values, i32 count) {
-    using Scan = cub::WarpScan<u32>;
     constexpr i32 kWarps = kThreads / kWarp;
-    __shared__ typename Scan::TempStorage storage[kWarps];
     __shared__ u32 totals[kWarps];
     const i32 warp = thread() / kWarp;
     sync();
@@ -46,13 +42,12 @@ class Threads {
     for (const i32 base : core::Indices(0, count, kThreads)) {
       const i32 i = base + thread();
       const u32 value = i < count ? values[i] : 0;
-      u32 before = 0;
-      Scan(storage[warp]).ExclusiveSum(value, before);
+      u32 before = Warp::total_below(value);
       if (lane_id() == kWarp - 1) totals[warp] = before + value;
       sync();
       const u32 total = lane_id() < kWarps ? totals[lane_id()] : 0;
-      before += carried + __reduce_add_sync(kAllLanes, lane_id() < warp ? total : 0);
-      carried += __reduce_add_sync(kAllLanes, total);
+      before += carried + Warp::total(lane_id() < warp ? total : 0);
+      carried += Warp::total(total);
       if (i < count) values[i] = static_cast<i32>(before);
       sync();
     }

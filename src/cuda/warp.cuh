@@ -3,6 +3,8 @@
 
 #include <cuda_pipeline_primitives.h>
 
+#include <cub/warp/warp_scan.cuh>
+
 #include "cuda/geometry.hpp"
 #include "cuda/ptx.cuh"
 
@@ -21,6 +23,15 @@ struct Warp {
   __device__ static i32 lane() { return lane_id(); }
   __device__ static void sync() { __syncwarp(); }
   __device__ static u32 vote(bool yes) { return __ballot_sync(kAllLanes, yes); }
+  __device__ static void rejoin() { ptx::rejoin_warp(); }
+  __device__ static i32 common(i32 value) { return __shfl_sync(kAllLanes, value, 0); }
+  __device__ static u32 total(u32 value) { return __reduce_add_sync(kAllLanes, value); }
+  __device__ static u32 most(u32 value) { return __reduce_max_sync(kAllLanes, value); }
+  __device__ static u32 total_below(u32 value) {
+    cub::WarpScan<u32>::TempStorage unused;  // a whole warp scans by shuffles
+    cub::WarpScan<u32>(unused).ExclusiveSum(value, value);
+    return value;
+  }
   __device__ static u32 alike(i32 key) { return __match_any_sync(kAllLanes, key); }
   __device__ static void prefetch_word(const void* word) { ptx::prefetch(word); }
   __device__ static void fetch_word(const void* word) { ptx::prefetch_to_l1(word); }

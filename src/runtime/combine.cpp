@@ -1,5 +1,6 @@
 // The host's side of a combine: check the arguments, choose how the rows leave, launch.
 #include <algorithm>
+#include <cmath>
 
 #include "runtime/calls.hpp"
 #include "runtime/routes.hpp"
@@ -53,6 +54,13 @@ void take_arrays(core::CombineCall& call, const backend::Backend& backend, const
   call.pullable = compact && !rows.weights;
 }
 
+// From what the rank would receive if all had as many tokens, and picked at random.
+i64 fair_share(const Route& route) {
+  constexpr double kMargin = 1.4;
+  const double misses = std::pow(1 - 1.0 / route.ranks, route.picks);
+  return static_cast<i64>(kMargin * (1 - misses) * static_cast<double>(route.ranks * route.tokens));
+}
+
 void choose_delivery(core::CombineCall& call, Turn& turn, const Route& route, Delivery delivery) {
   const core::Shape& shape = call.header.shape;
   if (delivery == Delivery::direct && !call.pullable) {
@@ -63,6 +71,7 @@ void choose_delivery(core::CombineCall& call, Turn& turn, const Route& route, De
   const i64 messages = std::min(route.max_tokens, route.origins.rows) * (shape.each_row ? route.picks : 1);
   turn.choose_way(call, messages, route.max_tokens, call.offer.in_pool());
   if (call.header.ahead) call.offer = {};
+  if (!call.header.ahead) call.fair_share = fair_share(route);
 }
 
 }  // namespace

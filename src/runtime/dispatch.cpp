@@ -159,6 +159,7 @@ class Dispatcher {
     call_.reader.picks = route_.picks;
     call_.reader.experts = route_.experts;
     call_.reader.seating = seating_of(route_.placement, route_.experts, route_.ranks);
+    call_.alignment = core::Divisor(route_.alignment);
     call_.local_experts = route_.local_experts;
     call_.zero_padding = outputs_.zero_padding;
 

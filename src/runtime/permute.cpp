@@ -185,7 +185,7 @@ core::SlabCall call_of(const Backend& backend, const ToSlabs& move) {
   call.scales = scales_of(backend, move.from, move.to.scales, experts * columns, move.slab_rows);
   const core::Output stored = call.scales.to.scales;
   call.scales.to = {.scales = {stored.data, stored.column_stride, stored.row_stride},
-                    .slab_rows = call.slab_rows,
+                    .slab_rows = core::Divisor(call.slab_rows),
                     .slab_stride = columns * stored.row_stride};
   call.counts = integers_out(backend, move.counts, "counts", experts, 1);
   return call;

@@ -50,7 +50,7 @@ ScaleLayout::ScaleLayout(const Route& route, ScaleOrder order, Type type, i64 co
   const bool slabs = route.layout == Layout::slabs;
   const i64 runs = slabs ? route.local_experts : 1;
   const i64 rows = slabs ? route.slab_rows : route.rows;
-  output_.slab_rows = static_cast<i32>(route.slab_rows);
+  if (slabs) output_.slab_rows = core::Divisor(route.slab_rows);
   if (order == ScaleOrder::column_major) {
     const i64 stride = round_up<i64>(rows, 4);  // a tensor map takes multiples of 16 bytes
     array_ = {nullptr, type, runs * columns, rows, stride};

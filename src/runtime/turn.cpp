@@ -72,7 +72,7 @@ bool Turn::sends_ahead(const core::Call& call, i64 messages, bool in_place) {
   if (mode_ == Mode::split) {
     if (launch_.delivery == Delivery::direct)
       throw Objection("asked for direct delivery in a split call, which stages");
-    if (slots <= ring.slots) return true;
+    if (slots <= ring.slots.value()) return true;
     const i64 needed = core::WindowLayout::staging_for(engine_.ranks(), bytes) * engine_.options().lanes;
     if (!launch_.send_may_wait) {
       throw Objection(
@@ -85,7 +85,7 @@ bool Turn::sends_ahead(const core::Call& call, i64 messages, bool in_place) {
     at_once_ = true;
     return false;
   }
-  if (launch_.delivery == Delivery::direct || slots > ring.slots) return false;
+  if (launch_.delivery == Delivery::direct || slots > ring.slots.value()) return false;
   // Going ahead saves the wait for the headers, but costs the receiver a copy that direct rows do not need.
   if (in_place) return bytes <= cheaper_than_waiting(call);
   // It saves the credits too, which is worth falling out of the cache for a few laps of a streamed ring.

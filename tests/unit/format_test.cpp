@@ -21,12 +21,12 @@ void expect_pieces_to_cover(const Format& format, const Shape& shape) {
 }
 
 void expect_rings_to_fit(const Format& format, const Shape& shape, const WindowLayout& window) {
-  for (const Way way : {Way::ahead, Way::streamed, Way::direct, Way::relayed}) {
+  for (const Way way : {Way::ahead, Way::streamed, Way::wide, Way::direct, Way::relayed}) {
     if (way == Way::relayed && shape.each_row) continue;
     const Ring& ring = format.ring(way);
-    EXPECT_GE(ring.slots, shape.each_row ? shape.picks : 1);
-    EXPECT_LE(ring.slots, window.max_slots());
-    EXPECT_LE(i64{ring.slots} * ring.slot_bytes,
+    EXPECT_GE(ring.slots.value(), shape.each_row ? shape.picks : 1);
+    EXPECT_LE(ring.slots.value(), window.max_slots());
+    EXPECT_LE(i64{ring.slots.value()} * ring.slot_bytes,
               way == Way::relayed ? window.chute_ring_bytes() : window.ring_bytes());
     EXPECT_LE(ring.note_offset + format.note_bytes(), ring.slot_bytes);
     EXPECT_GE(ring.note_offset, way == Way::direct ? 0 : format.bytes_of(0).size);
