@@ -12,6 +12,7 @@ namespace ferry::core {
 // A lane's private state. The device advances it, so a replayed graph does too.
 struct LaneState {
   static constexpr i32 kScratchWords = 48 << 10;
+  static constexpr u32 kGaveUp = 1U << 31U;  // some block has, in this launch
 
   u64 sequence;    // of the last call that ended
   u64 called_off;  // the last call that was refused, in a group that masks
@@ -22,7 +23,7 @@ struct LaneState {
   // Each is back at zero when a launch ends.
   u32 counted;  // arrivals at the planner's barriers
   u32 planned;  // 1 once the plan is whole
-  u32 left;     // the blocks that have left
+  u32 left;     // the blocks that have left, and `kGaveUp`
   alignas(128) FlightLog log;
   alignas(128) i32 scratch[kScratchWords];  // the planner's
 };

@@ -59,7 +59,7 @@ FERRY_HD bool open(Crew& crew, const CombineCall& call, const Frame& frame, cons
   const bool sends = header.ahead && header.status == Status::ok;
   if (sends) {
     crew.sync();
-    deal_streams(crew, frame, crew.staff(Duty::send).senders, call.format.pieces());
+    deal_own_streams(crew, frame, crew.staff(Duty::send).senders, call.format.pieces());
   }
   look_at_previous_call(crew, frame);
   if (!await_previous_call(crew, frame)) return false;
@@ -78,7 +78,7 @@ FERRY_HD Agreement agree(Clerks& clerks, const Crew& crew, const CombineCall& ca
   if (outcome != Outcome::ok) return {outcome};
   const bool relayed = take_up_relays(clerks, call, frame, crew.staff(Duty::all).relays);
   const Duty duty = closing_duty(call, relayed);
-  if (duty != Duty::receive) deal_streams(clerks, frame, crew.staff(duty).senders, call.format.pieces());
+  if (duty != Duty::receive) deal_own_streams(clerks, frame, crew.staff(duty).senders, call.format.pieces());
   return {Outcome::ok, relayed};
 }
 
@@ -116,8 +116,9 @@ FERRY_HD void run(Crew& crew, const CombineCall& call) {
   const Frame frame = enter(crew, call.lane,
                             {Operation::combine, call.header.shape.layout, false, call.header.is_light()}, 0);
   const Outcome own = worst(run_steps(crew, call, frame), [&](bool yes) { return crew.any(yes); });
-  if (!leave(crew, frame, call.offer.in_pool()) || !call.steps.exchange) return;
-  const Outcome outcome = conclude(crew, frame, own);
+  const std::optional<Outcome> of_all = leave(crew, frame, own, call.offer.in_pool());
+  if (!of_all || !call.steps.exchange) return;
+  const Outcome outcome = conclude(crew, frame, *of_all);
   // Rows that were pulled count only if their owner had not yet given them back to its caller.
   const auto pulled_from = [&](i32 rank) {
     return outcome == Outcome::ok && rank != frame.lane.rank && frame.peers[rank].way_in == Way::direct;

@@ -121,7 +121,7 @@ FERRY_HD Agreement agree(Clerks& clerks, const Crew& crew, const DispatchCall& c
   if (outcome != Outcome::ok || !call.steps.exchange) return {outcome};
 
   const bool relayed = take_up_relays(clerks, call, frame, crew.staff(Duty::all).relays);
-  deal_streams(clerks, frame, crew.staff(closing_duty(call, relayed)).receivers, call.format.pieces());
+  deal_own_streams(clerks, frame, crew.staff(closing_duty(call, relayed)).receivers, call.format.pieces());
   return {Outcome::ok, relayed};
 }
 
@@ -185,8 +185,9 @@ FERRY_HD void run(Crew& crew, const DispatchCall& call) {
       enter(crew, call.lane, {shape.operation, shape.layout, call.steps.tally, call.header.is_light()},
             shape.experts);
   const Outcome own = worst(run_steps(crew, call, frame), [&](bool yes) { return crew.any(yes); });
-  if (!leave(crew, frame, false)) return;
-  const Outcome outcome = conclude(crew, frame, own);
+  const std::optional<Outcome> of_all = leave(crew, frame, own, false);
+  if (!of_all) return;
+  const Outcome outcome = conclude(crew, frame, *of_all);
   if (outcome != Outcome::ok) [[unlikely]]
     spoil(crew, call);
   if (outcome == Outcome::halted) return abandon(crew, frame);

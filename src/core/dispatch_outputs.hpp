@@ -94,7 +94,7 @@ FERRY_HD void do_paperwork(const Clerks& clerks, const DispatchCall& call, const
     if (call.zero_padding) zero_rows(in_warp, call, start + frame.totals[expert], start + rows);
   }
   if (shape.layout != Layout::slabs) {
-    const i32 used = shape.layout == Layout::compact ? tokens_received(frame) : frame.needs[me];
+    const i32 used = shape.layout == Layout::compact ? frame.tokens_received() : frame.needs[me];
     label_unused(among_all, call, used, call.out_row_count);
   }
   record_route(among_all, call, frame);
@@ -141,7 +141,7 @@ FERRY_HD void post_tally(Crew& crew, const DispatchCall& call, const Frame& fram
   }
   crew.sync();
   if (crew.thread() != 0) return;
-  tally.tokens = tokens_received(frame);
+  tally.tokens = frame.tokens_received();
   tally.max_tokens = frame.header(busiest_rank(frame)).tokens;
   store_release(tally.agreed, 1U);
 }

@@ -172,6 +172,10 @@ struct Frame : Tables, Site {
     if (is_masked(lane, rank)) return {};
     return header(rank).offer_follows ? notice(rank).late_offer : letter(rank).offer;
   }
+  [[nodiscard]] FERRY_HD i32 tokens_received() const {
+    const Ledger::Entry& last = peers[lane.ranks - 1].ledger;
+    return last.first_here + last.tokens_from;
+  }
   [[nodiscard]] FERRY_HD Track track(i32 rank, Way way) const {
     return {peers[rank].in, peers[rank].out, rank, way};
   }

@@ -1,6 +1,8 @@
 // How every call begins and ends: publish a header, compare all of them, and say when it is over.
 #pragma once
 
+#include <optional>
+
 #include "core/wait.hpp"
 
 namespace ferry::core {
@@ -115,15 +117,19 @@ FERRY_HD void announce(Crew& crew, const Frame& frame, Milestone milestone) {
 template <class Crew, class RowsFollow>
 FERRY_HD void publish(Crew& crew, const Frame& frame, const Header& header, const Offer& offer,
                       const Ledger& ledger, i32 counts, RowsFollow rows_follow) {
-  announce(crew, frame, Milestone::headed, [&](WindowLayout::Notice& notice, i32 rank) {
-    const bool ok = header.status == Status::ok;
-    Letter& letter = notice.letter;
+  const bool ok = header.status == Status::ok;
+  for (const i32 rank : by_rank(crew, frame.lane)) {
+    if (is_masked(frame.lane, rank)) continue;
+    Letter& letter = frame.notice_for(rank).letter;
     letter = {offer, header};
     if (frame.lane.relays() && header.relays && ok)
       letter.header.crossings = ledger.sent().tokens_via(rank, header.shape.experts);
-    return cargo_of(header.status == Status::bad_argument ? static_cast<void*>(&notice.reason) : &letter,
-                    letter.counts(frame.lane.ranks).words + counts,
-                    header.is_light() && ok && rows_follow(rank) ? Order::patient : Order::strict);
+  }
+  announce(crew, frame, Milestone::headed, [&](WindowLayout::Notice& notice, i32 rank) {
+    return cargo_of(
+        header.status == Status::bad_argument ? static_cast<void*>(&notice.reason) : &notice.letter,
+        notice.letter.counts(frame.lane.ranks).words + counts,
+        header.is_light() && ok && rows_follow(rank) ? Order::patient : Order::strict);
   });
 }
 
@@ -325,17 +331,22 @@ FERRY_HD Way way_from(const Frame& frame, i32 sender, bool in_place) {
   return header.ahead ? way_ahead(header) : way_with(frame.is_remote(sender), in_place, header.wide);
 }
 
-// True in the last crew to leave the launch, which then sees what all the others did. It needs a barrier
+// The last crew to leave the launch gets its outcome, and sees what all the others did. It needs a barrier
 // before.
 template <class Crew>
-FERRY_HD bool leave(Crew& crew, const Frame& frame, bool last_will_wait) {
+FERRY_HD std::optional<Outcome> leave(Crew& crew, const Frame& frame, Outcome own, bool last_will_wait) {
   LaneState& state = *frame.lane.state;
   // While this launch may wait for a peer, the next could take the SMs that the peer needs.
   if (!last_will_wait) crew.release_next_launch();
-  const auto blocks = static_cast<u32>(crew.blocks());
-  const bool last = crew.thread() == 0 && (blocks == 1 || add_acq_rel(state.left, 1U) + 1 == blocks);
+  u32 left = 0;
+  if (crew.thread() == 0) {
+    if (own == Outcome::halted) set_bits(state.left, LaneState::kGaveUp);
+    left = add_acq_rel(state.left, 1U) + 1;
+  }
+  const bool last = (left & ~LaneState::kGaveUp) == static_cast<u32>(crew.blocks());
   if (last) state.left = state.counted = state.planned = 0;
-  return crew.any(last);
+  if (!crew.any(last)) return std::nullopt;
+  return crew.any((left & LaneState::kGaveUp) != 0) ? Outcome::halted : own;
 }
 
 // One crew tells the peers of a group that masks that this rank has refused the call, and the host too if
@@ -355,11 +366,12 @@ FERRY_HD void call_off(Crew& crew, const Frame& frame) {
   announce(crew, frame, Milestone::refused);
 }
 
-// What has become of the launch, for the last crew to leave it. A barrier.
+// In a group that masks, the last crew may learn of a verdict or a refusal that no wait has met.
 template <class Crew>
-FERRY_HD Outcome conclude(Crew& crew, const Frame& frame, Outcome own) {
+FERRY_HD Outcome conclude(Crew& crew, const Frame& frame, Outcome outcome) {
+  if (!frame.lane.masks()) return outcome;
   if (halted(crew, frame.lane)) return Outcome::halted;
-  if (!frame.lane.masks() || load_relaxed(frame.lane.state->called_off) != frame.sequence) return own;
+  if (load_relaxed(frame.lane.state->called_off) != frame.sequence) return outcome;
   call_off(crew, frame);
   return Outcome::refused;
 }

@@ -115,6 +115,10 @@ FERRY_HD T add_acq_rel(T& word, T value) {
   return AtomicRef<T, Scope::rank>(word).fetch_add(value, atomics::memory_order_acq_rel);
 }
 
+FERRY_HD void set_bits(u32& word, u32 bits) {
+  AtomicRef<u32, Scope::rank>(word).fetch_or(bits, atomics::memory_order_relaxed);
+}
+
 // Sets a word that is still 0, and returns whether it was.
 template <class T>
 FERRY_HD bool claim(T& word, T value) {

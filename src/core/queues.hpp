@@ -70,6 +70,15 @@ FERRY_HD void deal_streams(Crew& crew, const Frame& frame, i32 agents, i32 piece
   }
 }
 
+// The same for the queues of this rank's experts. If there is an agent for each item, the ledger has the
+// sums.
+template <class Crew>
+FERRY_HD void deal_own_streams(Crew& crew, const Frame& frame, i32 agents, i32 pieces) {
+  if (i64{frame.tokens_received()} * pieces > agents) return deal_streams(crew, frame, agents, pieces);
+  for (const i32 rank : by_thread(crew, frame.lane.ranks).once_if_lean())
+    frame.peers[rank].queue.first_stream = frame.peers[rank].ledger.first_here * pieces;
+}
+
 template <class Agent, Queue Peer::* kQueue = &Peer::queue>
 class QueueWalk {
  public:
@@ -80,7 +89,8 @@ class QueueWalk {
     const auto first_of = [&](i32 rank) { return rank < ranks ? queue(rank).first_stream : streams; };
     i32 rank = 0;
     for (const i32 stream : Indices(post.index, streams, post.count).once_if_lean()) {
-      while (first_of(rank + 1) <= stream) ++rank;
+      for (i32 passed = Agent::kLanes; passed == Agent::kLanes; rank += passed)
+        passed = count_ones(agent.vote(first_of(rank + 1 + agent.lane()) <= stream));
       const Cursor cursor{rank, static_cast<u32>(stream - first_of(rank)),
                           static_cast<u32>(first_of(rank + 1) - first_of(rank)),
                           static_cast<u32>(queue(rank).tokens) * pieces};

@@ -100,11 +100,6 @@ FERRY_HD void line_up_experts(Crew& crew, const DispatchCall& call, const Frame&
   }
 }
 
-FERRY_HD i32 tokens_received(const Frame& frame) {
-  const Ledger::Entry& last = frame.peers[frame.lane.ranks - 1].ledger;
-  return last.first_here + last.tokens_from;
-}
-
 // The first row of an expert on the rank that holds it.
 FERRY_HD i32 first_row(const DispatchCall& call, const Frame& frame, i32 owner, i32 seat) {
   if (call.header.shape.layout != Layout::slabs) return frame.starts[seat];
@@ -181,7 +176,7 @@ FERRY_HD bool refuse_nonsense(Crew& crew, const DispatchCall& call, const Frame&
   const i32 first = call.reader.seating.first_seat(frame.lane.rank);
   const i32 end = first + call.local_experts;
   const i32 rows = end == first ? 0 : frame.starts[end - 1] + frame.totals[end - 1 - first];
-  if (tokens_received(frame) <= rows) return false;
+  if (frame.tokens_received() <= rows) return false;
   const auto has_more_tokens_than_picks = [&](i32 rank) {
     i32 picks = 0;
     for (const i32 seat : Indices(first, end, 1)) picks += frame.counts(rank).picks_of(seat);

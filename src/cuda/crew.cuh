@@ -149,7 +149,6 @@ class Crew : public Threads<kThreads> {
       agent.mover().retire();
       if (kSums) team.dismiss();
     }
-    ptx::fence_shared_proxy();  // the workspace will have other uses
   }
 
   // Neighboring posts lie on different SMs, so that a small batch spreads over all of them. The two sides of

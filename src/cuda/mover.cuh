@@ -66,6 +66,7 @@ class Team {
 template <bool kBulk>
 class Mover {
  public:
+  // A barrier has ended the memory's last use, and the fence orders that before the copies.
   __device__ explicit Mover(Team team) : team_(team) {
     if (kBulk && lane_id() == 0) ptx::init_barrier(team_.loads());
     fence_buffer();

@@ -34,7 +34,6 @@ class Planner {
     if (blocks_ > 1 && !scan_blocks(frame, bad_pick)) return kFailed;
     crew_.sync();
     add_bases();
-    ptx::fence_shared_proxy();  // the counters lie where bulk copies will land
     if (blocks_ > 1 && !meet(frame, 2, crew_.block() == 0)) return kFailed;
     return {true, crew_.block() == 0 ? bad_pick : core::kNoBadPick};
   }
@@ -65,7 +64,7 @@ class Planner {
     const core::PickReader& reader = call_.reader;
     i32 bad_pick = core::kNoBadPick;
     // The rounds follow each other, but their trips to memory need not.
-    if (const i32 index = first_ + lane_id() * 4; index < end_) {
+    for (const i32 index : core::Indices(first_ + lane_id() * 4, end_, kWarp * 4)) {
       const auto [token, k] = picks_.divide(index);
       Warp::fetch_word(reader.ids.address(token, k));
     }
