@@ -187,6 +187,9 @@ struct CombineCall : Call {
   Input biases[2];
   Output out;
   Output out_values;
+  // Where tokens are very few, several gatherers share one, and each takes a slice of its columns.
+  Divisor slices;
+  i32 slice_bytes = 0;
   bool add_values = false;
   bool pullable = false;  // each row is already the message that its token needs
 };

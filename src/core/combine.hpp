@@ -55,13 +55,13 @@ FERRY_HD void take_offers(Crew& crew, const CombineCall& call, const Frame& fram
 // Publishes the header, and sends the rows too if they go ahead.
 template <class Crew>
 FERRY_HD bool open(Crew& crew, const CombineCall& call, const Frame& frame, const Header& header) {
+  look_at_previous_call(crew, frame);
   record_start(crew, frame, header.tokens);
   const bool sends = header.ahead && header.status == Status::ok;
   if (sends) {
     crew.sync();
     deal_own_streams(crew, frame, crew.staff(Duty::send).senders, call.format.pieces());
   }
-  look_at_previous_call(crew, frame);
   if (!await_previous_call(crew, frame)) return false;
   const auto rows_follow = [&](i32 rank) { return frame.peers[rank].messages_out > 0; };
   if (frame.leads) publish(crew, frame, header, call.offer, call.ledger, 0, rows_follow);

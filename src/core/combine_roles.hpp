@@ -126,24 +126,26 @@ class Gather {
       : agent_(agent),
         call_(call),
         frame_(frame),
-        walk_(post, call.header.tokens, call.format.pieces()),
+        walk_(post, call.header.tokens * static_cast<i32>(call.slices.value()), call.format.pieces()),
         legs_(agent, frame, agent.desk().legs) {}
 
   [[nodiscard]] FERRY_HD bool done() const { return walk_.done(); }
   [[nodiscard]] FERRY_HD Stall stall() const { return legs_.stall(FERRY_WAIT_FOR(rows)); }
 
   FERRY_HD bool step() {
-    const Item item = walk_.item();
-    const Format::Span bytes = call_.format.bytes_of(item.piece);
+    const auto [token, slice] = call_.slices.divide(walk_.item().token);
+    const Item item{walk_.item().piece, static_cast<i32>(token)};
+    const Format::Span bytes = slice_of(item.piece, static_cast<i32>(slice));
     if (!listed_) list_terms(item, bytes);
     listed_ = true;
     if (!legs_.open()) return false;
 
     auto& mover = agent_.mover();
-    if (!walk_.last() && agent_.lane() < call_.header.shape.picks)
+    if (!walk_.last() && walk_.upcoming().token < call_.header.tokens &&
+        agent_.lane() < call_.header.shape.picks)
       agent_.prefetch_word(call_.picks_of(walk_.upcoming().token) + agent_.lane());
     if (frame_.lane.masks()) drop_lost_terms();
-    if (call_.out_values && item.piece == 0) read_notes(item.token);
+    if (call_.out_values && item.piece == 0 && slice == 0) read_notes(item.token);
     mover.recycle();
     mover.sum(agent_.desk().terms, terms_, bytes.size, call_.header.shape.type,
               by_node() ? Rounding::by_node : Rounding::once);
@@ -156,6 +158,12 @@ class Gather {
 
  private:
   static constexpr i32 kEveryNode = -1;
+
+  [[nodiscard]] FERRY_HD Format::Span slice_of(i32 piece, i32 slice) const {
+    const Format::Span whole = call_.format.bytes_of(piece);
+    const i32 skipped = slice * call_.slice_bytes;
+    return {whole.first + skipped, std::min(call_.slice_bytes, whole.size - skipped)};
+  }
 
   // Whether or not gateways have summed the other nodes' rows, the bits are the same.
   [[nodiscard]] FERRY_HD bool by_node() const {
@@ -209,7 +217,9 @@ class Gather {
     const auto add = [&](i32 k, const Pick& pick, i32 place) {
       const Leg leg = leg_of(pick, item.piece);
       legs_.data()[place - biases] = leg;
-      Term term = leg.row != nullptr ? Term{leg.row, 1} : pull(pick, k, bytes);
+      Term term = leg.row != nullptr
+                      ? Term{leg.row + (bytes.first - call_.format.bytes_of(item.piece).first), 1}
+                      : pull(pick, k, bytes);
       if (call_.pick_weights) term.weight *= call_.pick_weights.at<float>(item.token, k);
       term.closes = node < 0 || k == end - 1 ? 1 : 0;
       agent_.desk().terms[place] = term;

@@ -145,7 +145,7 @@ FERRY_HD Outcome await_offers(Crew& crew, const DispatchCall& call, const Frame&
   return withdrawn ? Outcome::refused : Outcome::ok;
 }
 
-// Works out from the counts and the offers where every row goes.
+// Works out where each expert's rows start, and waits for the offers that follow their headers.
 template <class Clerks>
 FERRY_HD Outcome place_rows(Clerks& clerks, const DispatchCall& call, const Frame& frame) {
   line_up_experts(clerks, call, frame);

@@ -21,18 +21,17 @@ FERRY_HD void fetch_piece(Mover& mover, const DispatchCall& call, Item item) {
 template <class Mover>
 FERRY_HD void quantize_piece(Mover& mover, const DispatchCall& call, Item item) {
   const Shape& shape = call.header.shape;
-  const auto elements_of = [&](i32 piece) { return call.format.source_of(piece).size / size_of(shape.type); };
   // With a scale a row, it goes once round the row's pieces and comes back to its own.
   const i32 pieces = call.format.pieces();
   float largest = 0;
   for (i32 left = shape.quantization.group == 0 ? pieces : 0, piece = item.piece; left > 0; --left) {
-    largest = std::max(largest, mover.largest(elements_of(piece), shape.type));
+    largest = std::max(largest, mover.largest(call.format.columns_of(piece), shape.type));
     if (pieces == 1) break;
     piece = piece + 1 < pieces ? piece + 1 : 0;
     fetch_piece(mover, call, {piece, item.token});
     mover.await();
   }
-  mover.cast({elements_of(item.piece), shape.type, shape.quantization,
+  mover.cast({call.format.columns_of(item.piece), shape.type, shape.quantization,
               Note<byte>{mover.note(), shape.picks}.scales<byte>(), largest,
               call.global_scale ? call.global_scale.at<float>(0) : 1});
 }
@@ -129,12 +128,9 @@ class Scatter {
 
   FERRY_HD void note_scales(i32 token, Format::Span scales) {
     const i32 size = call_.header.shape.scale_size;
-    const Input from{call_.scales.address(token, scales.first), 0, call_.scales.column_stride};
-    if (copy_at_once(from, {note().template scales<byte>(), 0, size}, scales.size, size)) return;
-    with_word(size, [&]<class Word>(Word) {
-      for (const i32 i : by_lane(agent_, scales.size))
-        note().template scales<Word>()[i] = from.at<Word>(0, i);
-    });
+    copy_words<Reuse::soon>(agent_,
+                            {call_.scales.address(token, scales.first), 0, call_.scales.column_stride},
+                            {note().template scales<byte>(), 0, size}, scales.size, size);
   }
 
   FERRY_HD Pick note_pick(i32 token, i32 k) {

@@ -23,6 +23,8 @@
 //
 // An *agent* is a warp, or a CPU thread again. Its lanes supply
 //   kLanes, lane(), sync(), vote(bool), alike(key)
+//   total(n), total_below(n), most(n)   over the lanes
+//   rejoin(), common(n)   tell a compiler that they run together again, and that they all have one value
 //   prefetch_word(address), fetch_word(address)   hints, for a word that is needed later and one needed next
 //   start_copy(table, from, n), await_copies()    of whole vectors of 16 bytes
 //   credit(flag, value)   a store that is ordered after their reads

@@ -109,12 +109,21 @@ FERRY_HD void fill([[maybe_unused]] Share share, byte* bytes, byte value, i64 co
 #endif
 }
 
+// Whether what is stored will be read again soon, and should stay in the cache while other rows stream past.
+enum class Reuse : u32 { none, soon };  // NOLINT(performance-enum-size): see `Leg`
+
 // An agent copies the first `count` elements of a row, each of `size` bytes.
-template <class Agent>
+template <Reuse reuse = Reuse::none, class Agent>
 FERRY_HD void copy_words(const Agent& agent, Input from, Output to, i32 count, i32 size) {
   if (copy_at_once(from, to, count, size)) return;
   with_word(size, [&]<class Word>(Word) {
-    for (const i32 i : by_lane(agent, count)) store_streaming(to.at<Word>(0, i), from.at<Word>(0, i));
+    for (const i32 i : by_lane(agent, count)) {
+      if constexpr (reuse == Reuse::soon) {
+        to.at<Word>(0, i) = from.at<Word>(0, i);
+      } else {
+        store_streaming(to.at<Word>(0, i), from.at<Word>(0, i));
+      }
+    }
   });
 }
 

@@ -47,7 +47,10 @@ class Format {
   Format() = default;
 
   Format(const Shape& shape, const WindowLayout& window)
-      : row_bytes_(shape.row_bytes), source_bytes_(shape.source_bytes()), scales_(shape.scales) {
+      : row_bytes_(shape.row_bytes),
+        source_bytes_(shape.source_bytes()),
+        columns_(shape.columns),
+        scales_(shape.scales) {
     // A token's sum needs all of its rows from a rank in the ring at once.
     const i64 min_slots = std::max(2, shape.each_row ? shape.picks : 1);
     cut_rows(shape, window.ring_bytes() / min_slots);
@@ -68,6 +71,7 @@ class Format {
   [[nodiscard]] FERRY_HD Span source_of(i32 piece) const {
     return cut(piece, piece_source_bytes_, source_bytes_);
   }
+  [[nodiscard]] FERRY_HD i32 columns_of(i32 piece) const { return cut(piece, piece_columns_, columns_).size; }
   [[nodiscard]] FERRY_HD Span scales_of(i32 piece) const { return cut(piece, piece_scales_, scales_); }
 
   FERRY_HD static Span cut(i32 piece, i32 each, i32 total) {
@@ -102,6 +106,7 @@ class Format {
       if (slot_bytes() <= slot_limit) break;
     }
     piece_source_bytes_ = piece_bytes_ * shape.source_bytes_a_byte();
+    piece_columns_ = piece_source_bytes_ / size_of(shape.type);
   }
 
   void size_rings(const WindowLayout& window, i64 min_slots) {
@@ -122,8 +127,9 @@ class Format {
     set(Way::relayed, window.chute_ring_bytes(), min_slots);
   }
 
-  i32 row_bytes_ = 0, source_bytes_ = 0, scales_ = 0;
-  i32 pieces_ = 1, piece_bytes_ = 0, piece_source_bytes_ = 0, piece_scales_ = 0, note_bytes_ = 0;
+  i32 row_bytes_ = 0, source_bytes_ = 0, columns_ = 0, scales_ = 0;
+  i32 pieces_ = 1, piece_bytes_ = 0, piece_source_bytes_ = 0, piece_columns_ = 0, piece_scales_ = 0,
+      note_bytes_ = 0;
   Ring rings_[static_cast<int>(Way::relayed) + 1];
 };
 

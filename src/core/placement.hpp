@@ -26,7 +26,7 @@ class Seating {
         first_seats_(first_seats) {}
 
   // Every rank has as many experts, in the order of their ids.
-  [[nodiscard]] FERRY_HD bool is_even() const { return FERRY_IS_LEAN || (!has_table() && larger_ == 0); }
+  [[nodiscard]] bool is_even() const { return !has_table() && larger_ == 0; }
 
   [[nodiscard]] FERRY_HD i32 first_seat(i32 rank) const {
     if (has_table()) return first_seats_[rank];

@@ -8,9 +8,6 @@
 
 namespace ferry::core {
 
-// Whether what is stored will be read again soon, and should stay in the cache while other rows stream past.
-enum class Reuse : u32 { none, soon };  // NOLINT(performance-enum-size): see `Leg`
-
 // One destination or source of the piece that an agent is working on. Neither this nor a `Term` has
 // padding, with which a GPU would store them byte by byte.
 struct alignas(16) Leg {
@@ -216,6 +213,7 @@ class Legs {
   }
 };
 
+// The pieces that share a fence.
 FERRY_HD i32 batch_for(i32 usual, bool wide) { return wide ? std::max(usual, +kWidening) : usual; }
 
 // A sender's legs. The fence before a flag takes as long as a piece does, so a batch of pieces shares one.

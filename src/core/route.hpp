@@ -108,10 +108,11 @@ struct PickReader {
   i32 experts = 0;
   Seating seating;
 
+  [[nodiscard]] FERRY_HD bool is_mask() const { return !FERRY_IS_LEAN && type == Type::byte; }
+
   [[nodiscard]] FERRY_HD i64 id(i32 token, i32 k) const {
-    if (type == Type::int64) return ids.at<i64>(token, k);
-    if (type == Type::int32) return ids.at<i32>(token, k);
-    return ids.at<u8>(token, k) != 0 ? k : -1;
+    if (is_mask()) return ids.at<u8>(token, k) != 0 ? k : -1;
+    return Integers<const byte>{ids, type == Type::int64}.get(token, k);
   }
 
   [[nodiscard]] FERRY_HD bool is_expert(i64 id) const { return id >= 0 && id < experts; }

@@ -300,7 +300,8 @@ Geometry geometry_of(const core::CombineCall& call, Resources resources) {
   const CombineTeams teams(call, resources);
   Teams& senders = shift_of(geometry, Duty::send).senders = teams.senders_alone(room);
   Shift& receive = shift_of(geometry, Duty::receive) = {.receivers = teams.gatherers_alone(room)};
-  if (const auto shift = teams.side_by_side(room, senders, receive.receivers); shift && may_overlap(call)) {
+  if (const auto shift =
+          may_overlap(call) ? teams.side_by_side(room, senders, receive.receivers) : std::nullopt) {
     senders = shift->senders;
     receive = *shift;
   }

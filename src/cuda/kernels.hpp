@@ -13,8 +13,8 @@ struct Kernel {
 Kernel dispatch_kernel(bool bulk);
 Kernel combine_kernel(bool bulk);
 
-// With bulk copies, and without masking. The lean ones lack the network too. Code that a small call jumps
-// over still costs it time: masking alone adds a seventh to a decode dispatch.
+// With bulk copies, and without masking. The lean ones lack the network too, and all that only an unusual
+// shape needs. A small call spends most of its time fetching code, and each jump over some is a miss.
 struct Kernels {
   Kernel dispatch;
   Kernel combine;

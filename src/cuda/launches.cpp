@@ -33,7 +33,7 @@ Kernel kernel_for(const core::DispatchCall& call, const Geometry& geometry, bool
   const core::Shape& shape = call.header.shape;
   bulk = bulk && aligned(shape.row_bytes | shape.source_bytes(), call.rows);
   if (!bulk || call.lane.masks()) return dispatch_kernel(bulk);
-  const bool lean = is_lean(call, geometry) && call.reader.seating.is_even() &&
+  const bool lean = is_lean(call, geometry) && call.reader.seating.is_even() && !call.reader.is_mask() &&
                     (shape.scales == 0 || shape.scale_size == sizeof(u32)) &&
                     core::Tables::bytes_of_copy(call.lane.ranks, shape.experts) != 0;
   return (lean ? lean_kernels() : unmasked_kernels()).dispatch;

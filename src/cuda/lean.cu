@@ -1,4 +1,4 @@
-// The two large kernels again, for a group of one node that does not mask.
+// The two large kernels again, for the usual calls of a group of one node that does not mask.
 #define FERRY_LEAN
 
 #include "cuda/call.cuh"

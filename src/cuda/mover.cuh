@@ -104,6 +104,7 @@ class Mover {
   __device__ void await() {
     if (!kBulk) Warp::await_copies();
     __syncwarp();
+    // The lanes agree, and the vote tells the compiler.
     if (!kBulk || Warp::vote(loading_ != 0) == 0) return;
     // A load may report its bytes before they are expected: the phase cannot end without this arrival.
     if (lane_id() == 0) ptx::arrive_expecting(team_.loads(), loading_);
@@ -147,7 +148,7 @@ class Mover {
   }
 
   __device__ void store(const core::Leg* legs, i32 count, i32 bytes, i32 note_bytes) {
-    if (note_bytes > 0) fence_buffer();
+    if (note_bytes > 0) fence_buffer();  // A cast comes with a note, and a sum has its own fence.
     for_each(count, [&](i32 i) {
       if (legs[i].row != nullptr) write(legs[i].row, team_.buffer(), bytes, legs[i].reuse);
       if (note_bytes > 0 && legs[i].note != nullptr)

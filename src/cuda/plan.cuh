@@ -31,10 +31,13 @@ class Planner {
     i32 bad_pick =
         __reduce_min_sync(kAllLanes, lane_id() < warps_ ? bad_pick_of(lane_id()) : core::kNoBadPick);
     scan_warps(blocks_ == 1 ? call_.ledger.sent().words : totals_of(crew_.block()));
-    if (blocks_ > 1 && !scan_blocks(frame, bad_pick)) return kFailed;
-    crew_.sync();
+    if (blocks_ == 1) {
+      add_bases();
+      return {true, bad_pick};
+    }
+    if (!scan_blocks(frame, bad_pick)) return kFailed;
     add_bases();
-    if (blocks_ > 1 && !meet(frame, 2, crew_.block() == 0)) return kFailed;
+    if (!meet(frame, 2, crew_.block() == 0)) return kFailed;
     return {true, crew_.block() == 0 ? bad_pick : core::kNoBadPick};
   }
 
@@ -48,11 +51,12 @@ class Planner {
     return call_.lane.state->scratch + block * (keys_ + 1);
   }
 
-  // The lanes with the same seat. `__match_any_sync` would take a turn for each of up to 32 values.
-  __device__ __forceinline__ static u32 same_seat(i32 seat) {
-    u32 same = kAllLanes;
-#pragma unroll
-    for (i32 bit = 1; bit <= kMaxExperts; bit *= 2) {
+  // The lanes with the same seat, if this one's has any. `__match_any_sync` would take a turn for each of up
+  // to 32 values.
+  [[nodiscard]] __device__ __forceinline__ u32 same_seat(i32 seat) const {
+    u32 same = __ballot_sync(kAllLanes, seat >= 0);
+#pragma unroll 1
+    for (i32 bit = 1; bit < call_.reader.experts; bit *= 2) {
       const u32 set = __ballot_sync(kAllLanes, (seat & bit) != 0);
       same &= (seat & bit) != 0 ? set : ~set;
     }
@@ -89,7 +93,7 @@ class Planner {
   __device__ __forceinline__ core::Pick numbered(core::Pick pick, i32 token, i32 k) const {
     const core::PickReader& reader = call_.reader;
     const core::Counts counts = my_counts();
-    const u32 below = (1U << lane_id()) - 1;
+    const auto before = [](u32 lanes) { return core::ones_below(lanes, lane_id()); };
     const u32 same_expert = same_seat(pick.seat);
     const u32 same_rank = __match_any_sync(kAllLanes, pick.valid() ? i32{pick.rank} : -1);
     // The token's later picks lie in the next lanes, and perhaps past the last.
@@ -98,15 +102,15 @@ class Planner {
     pick.last = pick.valid() && !again && !reader.reaches(pick.rank, token, k + kWarp - lane_id());
     const u32 tokens = __ballot_sync(kAllLanes, pick.last != 0) & same_rank;
     if (pick.valid()) {
-      pick.in_expert = counts.picks_of(pick.seat) + __popc(same_expert & below);
-      pick.in_rank = counts.picks_to(pick.rank) + __popc(same_rank & below);
-      pick.token_in_rank = counts.tokens_to(pick.rank) + __popc(tokens & below);
+      pick.in_expert = counts.picks_of(pick.seat) + before(same_expert);
+      pick.in_rank = counts.picks_to(pick.rank) + before(same_rank);
+      pick.token_in_rank = counts.tokens_to(pick.rank) + before(tokens);
     }
     __syncwarp();
     // The first of each kind counts them all.
-    if (pick.valid() && (same_expert & below) == 0)
+    if (pick.valid() && before(same_expert) == 0)
       counts.picks_of(pick.seat) = pick.in_expert + __popc(same_expert);
-    if (pick.valid() && (same_rank & below) == 0) {
+    if (pick.valid() && before(same_rank) == 0) {
       counts.picks_to(pick.rank) = pick.in_rank + __popc(same_rank);
       counts.tokens_to(pick.rank) = pick.token_in_rank + __popc(tokens);
     }
@@ -130,7 +134,7 @@ class Planner {
 
   // Turns each warp's counts into those of the warps before it.
   __device__ __forceinline__ void scan_warps(i32* totals) {
-    constexpr i32 kAtOnce = 8;
+    constexpr i32 kAtOnce = 4;
     for (const i32 key : core::by_thread(crew_, keys_)) {
       i32 total = 0;
       for (const i32 first : core::Indices(0, warps_, kAtOnce)) {
@@ -176,6 +180,7 @@ class Planner {
   }
 
   __device__ __forceinline__ void add_bases() {
+    crew_.sync();
     const core::Counts counts = my_counts();
     for (const i32 index : core::Indices(first_ + lane_id(), end_, kWarp)) {
       const i32 left = end_ - (index - lane_id());

@@ -31,6 +31,7 @@ __device__ inline void arrive_in_team(i32 number, i32 threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
+// The vote tells the compiler that the whole warp has one answer: see `Warp::rejoin`.
 __device__ inline bool any_in_team(i32 number, i32 threads, bool yes) {
   u32 any = 0;
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
@@ -40,8 +41,8 @@ __device__ inline bool any_in_team(i32 number, i32 threads, bool yes) {
   return __any_sync(~0U, any != 0) != 0;
 }
 
-// As `__syncwarp`, and the compiler knows afterwards that the lanes run together. That takes an instruction
-// that is `aligned`, and this one needs no barrier of the block.
+// It takes an `aligned` instruction. This one needs no barrier of the block, and the assembler drops it, as
+// its result is not used.
 __device__ inline void rejoin_warp() {
   __syncwarp();
   asm volatile("{ .reg .b32 r; movmatrix.sync.aligned.m8n8.trans.b16 r, %0; }" ::"r"(0) : "memory");

@@ -70,7 +70,7 @@ __device__ __forceinline__ void sum_as(const Summands& rows, byte* buffer, const
   const i32 vectors = rows.stride / 16;
   for (i32 i = thread; i < vectors; i += threads) {
     Accumulator<type> sum;
-#pragma unroll 2
+    FERRY_UNROLL(2)
     for (i32 row = 0; row < rows.count; ++row)
       sum.add(terms[rows.first_term + row].weight, first[row * vectors + i]);
     first[i] = sum.rounded();

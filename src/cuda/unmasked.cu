@@ -1,4 +1,4 @@
-// The two large kernels again, for a group across nodes that does not mask.
+// The two large kernels again, for any group that does not mask.
 #define FERRY_UNMASKED
 
 #include "cuda/call.cuh"

@@ -14,16 +14,16 @@ inline constexpr u32 kAllLanes = 0xffff'ffff;
 
 __device__ inline i32 lane_id() { return static_cast<i32>(threadIdx.x % kWarp); }
 
-// The shuffle tells the compiler that the whole warp takes one branch.
-__device__ inline i32 warp_id() { return __shfl_sync(kAllLanes, static_cast<i32>(threadIdx.x / kWarp), 0); }
-
 struct Warp {
   static constexpr i32 kLanes = kWarp;
 
   __device__ static i32 lane() { return lane_id(); }
   __device__ static void sync() { __syncwarp(); }
   __device__ static u32 vote(bool yes) { return __ballot_sync(kAllLanes, yes); }
+  // As `sync`, and the compiler knows afterwards that the lanes run together. It stops believing so once some
+  // of them have polled or made a call, and the code that follows is then half as long again.
   __device__ static void rejoin() { ptx::rejoin_warp(); }
+  // The lanes have the same value, and this tells the compiler.
   __device__ static i32 common(i32 value) { return __shfl_sync(kAllLanes, value, 0); }
   __device__ static u32 total(u32 value) { return __reduce_add_sync(kAllLanes, value); }
   __device__ static u32 most(u32 value) { return __reduce_max_sync(kAllLanes, value); }
@@ -49,5 +49,7 @@ struct Warp {
   // it. A release would add a fence of 2 us to each call, and to each cycle of a slot.
   __device__ static void credit(u64& flag, u64 value) { core::store_relaxed(flag, value); }
 };
+
+__device__ inline i32 warp_id() { return Warp::common(static_cast<i32>(threadIdx.x / kWarp)); }
 
 }  // namespace ferry::gpu

@@ -61,6 +61,23 @@ i64 fair_share(const Route& route) {
   return static_cast<i64>(kMargin * (1 - misses) * static_cast<double>(route.ranks * route.tokens));
 }
 
+void choose_slices(core::CombineCall& call, i32 sms) {
+  constexpr i32 kMostGatherers = 8;  // of all tokens. More gain nothing on an H100.
+  constexpr i32 kLeastBytes = 1024;
+  const core::Format& format = call.format;
+  const core::Shape& shape = call.header.shape;
+  const i32 tokens = call.header.tokens;
+  // A slot is handed back by one gatherer, so none may be used twice.
+  const bool one_lap =
+      i64{tokens} * (shape.each_row ? shape.picks : 1) <=
+      std::min(format.ring(core::Way::streamed).slots.value(), format.ring(core::Way::direct).slots.value());
+  const i32 wanted =
+      one_lap && format.pieces() == 1 ? std::min(sms, kMostGatherers) / std::max(tokens, 1) : 1;
+  const i32 share = ceil_div(format.piece_bytes(), std::max(wanted, 1));
+  call.slice_bytes = round_up<i32>(std::max(share, kLeastBytes), core::WindowLayout::kLine);
+  call.slices = core::Divisor(ceil_div(format.piece_bytes(), call.slice_bytes));
+}
+
 void choose_delivery(core::CombineCall& call, Turn& turn, const Route& route, Delivery delivery) {
   const core::Shape& shape = call.header.shape;
   if (delivery == Delivery::direct && !call.pullable) {
@@ -83,11 +100,12 @@ Pending combine(Engine& engine, const ExpertRows& rows, const Route& route, cons
   call.lane = turn.lane();
   return turn.take([&] {
     check_route(engine, route);
-    turn.choose_sms(route.sms);
+    const i32 sms = turn.choose_sms(route.sms);
     follow(call, route);
     call.waits = turn.waits();
     take_arrays(call, engine.backend(), rows, route, sum);
     call.format = core::Format(call.header.shape, engine.layout());
+    choose_slices(call, sms);
     choose_delivery(call, turn, route, launch.delivery);
     return turn.complete(call, mode == Mode::split ? std::make_shared<Route>(route) : nullptr);
   });
