@@ -28,6 +28,7 @@ gtest_discover_tests(ferry-tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST PROPER
 # Parts that the interface does not show.
 add_executable(ferry-unit-tests
   unit/courier_test.cpp
+  unit/divisor_test.cpp
   unit/format_test.cpp
   unit/heap_test.cpp
   unit/meter_test.cpp
@@ -37,7 +38,7 @@ add_executable(ferry-unit-tests
   unit/sum_test.cpp
   unit/wire_test.cpp)
 if(FERRY_HAS_CUDA)
-  target_sources(ferry-unit-tests PRIVATE unit/geometry_test.cpp)
+  target_sources(ferry-unit-tests PRIVATE unit/geometry_test.cpp unit/lean_test.cpp)
 endif()
 target_link_libraries(ferry-unit-tests PRIVATE ferry_objects ferry_harness GTest::gmock GTest::gtest_main)
 gtest_discover_tests(ferry-unit-tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 900)

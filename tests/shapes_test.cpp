@@ -112,6 +112,42 @@ TEST_P(Suite, EmptyRanks) {
   });
 }
 
+// Several gatherers share each token, and the last slice is short.
+TEST_P(Suite, VeryFewTokensWithLongRows) {
+  run(4, [](Rank& r) {
+    r.options.sms = r.on_gpu() ? 8 : 4;
+    Group group = r.group();
+    for (const int hidden : {7168, 1032, 2051}) {
+      Scenario scenario = scattered({1, 2, 0, 4}, 16, 6, hidden);
+      scenario.hidden = hidden;
+      scenario.max_tokens = 4;
+      scenario.max_rows = 64;
+      scenario.biases = hidden % 3;
+      scenario.pick_values = hidden != 7168;
+      r.check_every_layout(group, scenario);
+      scenario.round_once = true;
+      r.check_every_layout(group, scenario);
+    }
+  });
+}
+
+// Rank 0 sends its rows back through wide rings, which they go round more than once.
+TEST_P(Suite, OneRankGetsFarMoreThanItsShare) {
+  run(4, [](Rank& r) {
+    Group group = r.group();
+    Scenario scenario = scattered(std::vector(4, r.on_gpu() ? 700 : 160), 8, 2);
+    for (Ids& ids : scenario.ids) {
+      for (std::size_t i = 0; i < ids.size(); i += 2) ids[i] = 0;
+    }
+    scenario.sum_hidden = 4096;
+    for (const Layout layout : {Layout::compact, Layout::expanded}) {
+      scenario.layout = layout;
+      scenario.pick_values = layout == Layout::compact;
+      Trial(scenario, group, *r.machine).round_trip(r.launch(Delivery::staged));
+    }
+  });
+}
+
 std::vector<std::uint16_t> bfloat16_of(const std::vector<float>& values) {
   std::vector<std::uint16_t> bits;
   bits.reserve(values.size());
@@ -201,26 +237,32 @@ TEST_P(Suite, ExpertLoadAddsUp) {
   });
 }
 
-Scenario random_scenario(int ranks, std::int64_t seed) {
+// Most calls of the usual kind take a GPU's lean kernels, and few of the others do.
+enum class Kind : std::uint8_t { any, usual };
+
+Scenario random_scenario(int ranks, std::int64_t seed, Kind kind) {
+  const bool usual = kind == Kind::usual;
   harness::Dice dice(seed);
   const int most = dice.among({3, 20, 300, 700});
   std::vector<int> tokens(ranks);
   for (int& count : tokens) count = dice.below(5) == 0 ? 0 : dice.below(most + 1);
-  const int experts = 1 + dice.below(dice.among({4, 40, 300}));
-  const int picks = 1 + dice.below(most > 20 ? 9 : kMaxPicks);
+  int experts = 1 + dice.below(dice.among({4, 40, 300}));
+  if (usual) experts = (experts / ranks + 1) * ranks;
+  const int picks = 1 + dice.below(most > 20 ? 9 : kMaxPicks / (usual ? 2 : 1));
   Scenario s = scattered(tokens, experts, picks, seed, dice.among({0.0, 0.1, 0.8}));
-  for (int e = dice.chance() ? 0 : experts; e < experts; ++e) s.owners.push_back(dice.below(ranks));
+  for (int e = dice.chance() && !usual ? 0 : experts; e < experts; ++e) s.owners.push_back(dice.below(ranks));
 
   const auto width = [&] {
+    if (usual) return most > 20 ? dice.among({16, 64, 208}) : dice.among({16, 1040, 2048, 4000});
     return most > 20 ? dice.among({8, 33, 64, 200}) : dice.among({3, 136, 1031, 2048, 9008});
   };
   s.id_type = dice.among({Type::int32, Type::int64});
   s.row_type = dice.among({Type::byte, Type::bfloat16, Type::float32});
   s.hidden = width();
-  s.scale_type = dice.among({Type::byte, Type::float16, Type::float32, Type::int64});
+  s.scale_type = usual ? Type::float32 : dice.among({Type::byte, Type::float16, Type::float32, Type::int64});
   s.scales = dice.among({0, 1, 7, 56});
   s.weights = dice.chance();
-  s.row_gap = dice.among({0, 0, 1, 16});
+  s.row_gap = dice.among({0, 0, usual ? 0 : 1, 16});
   s.layout = kLayouts.at(dice.below(3));
   s.alignment = dice.among({1, 1, 3, 16});
   s.max_tokens = dice.chance() && (s.layout != Layout::slabs || experts <= 40) ? most : 0;
@@ -234,7 +276,7 @@ Scenario random_scenario(int ranks, std::int64_t seed) {
   s.zero_padding = dice.chance();
   s.scale_order = dice.among({ScaleOrder::row_major, ScaleOrder::column_major});
   if (size_of(s.scale_type) == 4 && dice.below(3) == 0) s.scale_order = ScaleOrder::tiled;
-  s.sum_type = dice.among({Type::bfloat16, Type::float16, Type::float32});
+  s.sum_type = usual ? Type::bfloat16 : dice.among({Type::bfloat16, Type::float16, Type::float32});
   s.sum_hidden = width();
   s.weighting = dice.among({Weighting::none, Weighting::none, Weighting::at_expert, Weighting::at_source});
   if (s.layout == Layout::compact && s.weighting == Weighting::at_source) s.weighting = Weighting::none;
@@ -246,9 +288,9 @@ Scenario random_scenario(int ranks, std::int64_t seed) {
 }
 
 // Each rank makes its own choices of delivery, memory, SM count and host sync.
-void check_random_scenario(Rank& r, Group& group, std::int64_t seed) {
+void check_random_scenario(Rank& r, Group& group, std::int64_t seed, Kind kind) {
   SCOPED_TRACE(fmt::format("seed {}", seed));
-  Scenario scenario = random_scenario(group.ranks(), seed);
+  Scenario scenario = random_scenario(group.ranks(), seed, kind);
   harness::Dice dice(seed * 1000 + r.rank);
   scenario.sync = dice.below(3) == 0;
   Trial trial(scenario, group, *r.machine);
@@ -270,11 +312,11 @@ void check_random_scenario(Rank& r, Group& group, std::int64_t seed) {
   }
 }
 
-void check_random_scenarios(Rank& r, std::int64_t first_seed, int count) {
+void check_random_scenarios(Rank& r, std::int64_t first_seed, int count, Kind kind = Kind::any) {
   for (const std::size_t staging : {kSmallestStaging, std::size_t{8} << 20}) {
     r.options.staging_bytes = staging;
     Group group = r.group();
-    for (int i = 0; i < count / 2; ++i) check_random_scenario(r, group, first_seed++);
+    for (int i = 0; i < count / 2; ++i) check_random_scenario(r, group, first_seed++, kind);
   }
 }
 
@@ -301,6 +343,13 @@ TEST_P(Suite, RandomShapesOnInterleavedNodes) {
 
 TEST_P(Suite, RandomShapesOnOneRank) {
   run(1, [](Rank& r) { check_random_scenarios(r, 1000, 60); });
+}
+
+TEST_P(GpuOnly, RandomShapesOfTheUsualKind) {
+  SKIP_IF_NODES_ARE_SET();
+  for (const int ranks : {1, 2, 3, 8})
+    run(ranks,
+        [&](Rank& r) { check_random_scenarios(r, 40'000 + ranks * 1000, ranks < 8 ? 80 : 40, Kind::usual); });
 }
 
 TEST_P(GpuOnly, RandomShapesWithVectorCopies) {

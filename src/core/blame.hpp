@@ -94,7 +94,6 @@ FERRY_HD void sight(const Site& site, i32 rank, Sighting& sighting) {
 // Halts the rank. Only the first wait to give up reports: the others gave up because of it.
 FERRY_HD void halt(const Site& site, const TimeoutReport& report) {
   const Lane& lane = site.lane;
-  set_bits(lane.state->left, LaneState::kGaveUp);
   if (!claim(*lane.halted, static_cast<u32>(Verdict::against(report.culprit, report.found_dead).word)))
     return;
   for (const i32 rank : below(lane.ranks)) sight(site, rank, lane.sightings[rank]);

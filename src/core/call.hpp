@@ -12,7 +12,7 @@ namespace ferry::core {
 // A lane's private state. The device advances it, so a replayed graph does too.
 struct LaneState {
   static constexpr i32 kScratchWords = 48 << 10;
-  static constexpr u32 kGaveUp = 1U << 31U;  // some block has, in this launch
+  static constexpr u32 kGaveUp = 1U << 31U;  // in `left`: the launch has halted
 
   u64 sequence;    // of the last call that ended
   u64 called_off;  // the last call that was refused, in a group that masks

@@ -85,7 +85,7 @@ FERRY_HD Agreement agree(Clerks& clerks, const Crew& crew, const CombineCall& ca
 template <class Crew>
 FERRY_HD Outcome run_steps(Crew& crew, const CombineCall& call, const Frame& frame) {
   Header header = header_along(call);
-  header.wide = !header.ahead && call.ledger.tokens_received() > call.fair_share;
+  header.wide = !header.ahead && call.ledger.peer(call.lane.ranks - 1).end_here() > call.fair_share;
   read_ledger(crew, call, frame, header);
   if (call.steps.open ? !open(crew, call, frame, header) : halted(crew, frame.lane)) return Outcome::halted;
   if (!call.steps.exchange || crew.only_sends()) return Outcome::ok;

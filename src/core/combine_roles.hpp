@@ -133,17 +133,16 @@ class Gather {
   [[nodiscard]] FERRY_HD Stall stall() const { return legs_.stall(FERRY_WAIT_FOR(rows)); }
 
   FERRY_HD bool step() {
-    const auto [token, slice] = call_.slices.divide(walk_.item().token);
-    const Item item{walk_.item().piece, static_cast<i32>(token)};
-    const Format::Span bytes = slice_of(item.piece, static_cast<i32>(slice));
+    const Item item{walk_.item().piece, token_of(walk_.item())};
+    const auto slice = static_cast<i32>(call_.slices.divide(walk_.item().token).remainder);
+    const Format::Span bytes = slice_of(item.piece, slice);
     if (!listed_) list_terms(item, bytes);
     listed_ = true;
     if (!legs_.open()) return false;
 
     auto& mover = agent_.mover();
-    if (!walk_.last() && walk_.upcoming().token < call_.header.tokens &&
-        agent_.lane() < call_.header.shape.picks)
-      agent_.prefetch_word(call_.picks_of(walk_.upcoming().token) + agent_.lane());
+    if (!walk_.last() && agent_.lane() < call_.header.shape.picks)
+      agent_.prefetch_word(call_.picks_of(token_of(walk_.upcoming())) + agent_.lane());
     if (frame_.lane.masks()) drop_lost_terms();
     if (call_.out_values && item.piece == 0 && slice == 0) read_notes(item.token);
     mover.recycle();
@@ -159,6 +158,10 @@ class Gather {
  private:
   static constexpr i32 kEveryNode = -1;
 
+  // The walk counts slices where others count tokens.
+  [[nodiscard]] FERRY_HD i32 token_of(Item step) const {
+    return static_cast<i32>(call_.slices.divide(step.token).quotient);
+  }
   [[nodiscard]] FERRY_HD Format::Span slice_of(i32 piece, i32 slice) const {
     const Format::Span whole = call_.format.bytes_of(piece);
     const i32 skipped = slice * call_.slice_bytes;

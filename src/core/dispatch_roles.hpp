@@ -234,7 +234,7 @@ class Unpack {
     write_scales(note, item.piece, places, count);
     agent_.sync();
     if (agent_.lane() == 0) Message::credit(frame_, message_);
-    agent_.rejoin();
+    agent_.converge();
   }
 
   FERRY_HD void fetch(const byte* row, i32 bytes) {

@@ -24,7 +24,7 @@
 // An *agent* is a warp, or a CPU thread again. Its lanes supply
 //   kLanes, lane(), sync(), vote(bool), alike(key)
 //   total(n), total_below(n), most(n)   over the lanes
-//   rejoin(), common(n)   tell a compiler that they run together again, and that they all have one value
+//   converge(), common(n)   tell a compiler that they run together again, and that they all have one value
 //   prefetch_word(address), fetch_word(address)   hints, for a word that is needed later and one needed next
 //   start_copy(table, from, n), await_copies()    of whole vectors of 16 bytes
 //   credit(flag, value)   a store that is ordered after their reads
@@ -38,11 +38,11 @@
 //   prefetch(row, n)          says what will be read next
 //   sum(terms, count, n, type, rounding)   takes in the weighted sum of several pieces
 //   largest(elements, type)   the largest magnitude in the piece that was taken in, NaN aside
-//   cast(cast)                quantizes the piece that was taken in, and writes its scales
-//   note()                    the note that was taken in, or is to be filled in
-//   store(legs, count, n, note_bytes)   writes the piece and the note to each leg that has a place for them
-//   store(row, n)             writes the piece to one place
-//   flush()                   waits until the stores are complete, so that a release covers them
+//   cast(cast)                quantizes the piece that was taken in. Its scales go to the note, which must be
+//   stored too note()                    the note that was taken in, or is to be filled in store(legs, count,
+//   n, note_bytes)   writes the piece and the note to each leg that has a place for them store(row, n) writes
+//   the piece to one place flush()                   waits until the stores are complete, so that a release
+//   covers them
 #pragma once
 
 #include "core/call.hpp"
@@ -175,8 +175,7 @@ struct Frame : Tables, Site {
     return header(rank).offer_follows ? notice(rank).late_offer : letter(rank).offer;
   }
   [[nodiscard]] FERRY_HD i32 tokens_received() const {
-    const Ledger::Entry& last = peers[lane.ranks - 1].ledger;
-    return last.first_here + last.tokens_from;
+    return static_cast<i32>(peers[lane.ranks - 1].ledger.end_here());
   }
   [[nodiscard]] FERRY_HD Track track(i32 rank, Way way) const {
     return {peers[rank].in, peers[rank].out, rank, way};

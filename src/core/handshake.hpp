@@ -24,10 +24,11 @@ FERRY_HD Frame enter(Crew& crew, const Lane& lane, Errand errand, i32 experts) {
   const u64 last = lane.state->sequence;
   const Frame frame{
       tables, {lane, errand, last + 1}, crew.block() == 0, errand.light && lane.state->light == last};
-  for (const i32 rank : by_rank(crew, lane)) {
-    if (FERRY_IS_LEAN) break;
-    frame.peers[rank].letter =
-        frame.letter_bytes == 0 ? &frame.notice(rank).letter : frame.copy_of_letter(rank);
+  if (!FERRY_IS_LEAN) {  // see `Frame::letter`
+    for (const i32 rank : by_rank(crew, lane)) {
+      frame.peers[rank].letter =
+          frame.letter_bytes == 0 ? &frame.notice(rank).letter : frame.copy_of_letter(rank);
+    }
   }
   return frame;
 }
@@ -189,7 +190,7 @@ FERRY_HD bool refuse_if(Crew& crew, const Frame& frame, Wrong wrong, Describe de
     post_refusal(frame, rank, [&](Report& report) { describe(rank, report); });
     break;
   }
-  Crew::Lanes::rejoin();
+  Crew::Lanes::converge();
   return true;
 }
 
@@ -254,7 +255,7 @@ FERRY_HD bool await_headers(Crew& crew, const Frame& frame, Output waits) {
   }
   ok = !crew.any(!ok);
   if (records) frame.lane.state->log.headed(frame.sequence, start, Idler::now_ns(), ok);
-  Crew::Lanes::rejoin();
+  Crew::Lanes::converge();
   return ok;
 }
 

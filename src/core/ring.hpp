@@ -63,9 +63,10 @@ FERRY_HD u64 flag_value(u64 sequence, u32 lap) { return sequence << 24U | (lap &
 
 // A message's place in the ring of `box`, without its flags. Messages are numbered through all passes.
 struct Slot {
-  FERRY_HD Slot(const Frame& frame, const Ring& ring, const Track& track, byte* box, u32 message)
-      : leg{.lap = ring.slots.divide(message).quotient, .rank = track.rank},
-        number(ring.slots.divide(message).remainder) {
+  FERRY_HD Slot(const Frame& frame, const Ring& ring, const Track& track, byte* box, u32 message) {
+    const auto [lap, slot] = ring.slots.divide(message);
+    leg = {.lap = lap, .rank = track.rank};
+    number = slot;
     const WindowLayout& layout = frame.lane.layout;
     byte* place = layout.ring(box) + i64{number} * ring.slot_bytes;
     if (frame.is_remote(track.rank)) place += frame.lane.ring_shift;
@@ -78,7 +79,7 @@ struct Slot {
   }
 
   Leg leg;
-  u32 number;  // of its flags
+  u32 number = 0;  // of its flags
 };
 
 FERRY_HD Leg outgoing(const Frame& frame, const Format& format, const Track& track, u32 message) {

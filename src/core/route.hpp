@@ -59,6 +59,9 @@ struct Ledger {
     i32 picks_from;
     i32 first_here;   // the tokens that this rank received from lower ranks than the peer
     i32 first_there;  // the tokens that the peer received from lower ranks than this one
+
+    // In the last rank's entry: all that this rank received.
+    [[nodiscard]] FERRY_HD i64 end_here() const { return i64{first_here} + tokens_from; }
   };
   static constexpr i32 kEntryWords = sizeof(Entry) / sizeof(i32);
 
@@ -70,9 +73,6 @@ struct Ledger {
   }
 
   [[nodiscard]] FERRY_HD Entry& peer(i32 rank) const { return reinterpret_cast<Entry*>(words)[rank]; }
-  [[nodiscard]] FERRY_HD i64 tokens_received() const {
-    return i64{peer(ranks - 1).first_here} + peer(ranks - 1).tokens_from;
-  }
   // Names the dispatch that made the route, alike on every rank. 0: that dispatch failed.
   [[nodiscard]] FERRY_HD i32& stamp() const { return words[i64{kEntryWords} * ranks]; }
   // `LaneState::era` at that dispatch.

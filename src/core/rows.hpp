@@ -19,11 +19,11 @@ FERRY_HD i32 picks_below(const Frame& frame, i32 seat, i32 end) {
 
 // The tokens that `receiver` gets from the ranks below `end`.
 FERRY_HD i32 tokens_below(const Frame& frame, i32 receiver, i32 end) {
-  i32 tokens = 0;
+  u32 tokens = 0;
   FERRY_UNROLL(4)
   for (i32 rank = 0; rank < end; ++rank)
     tokens += frame.present(rank) ? frame.counts(rank).tokens_to(receiver) : 0;
-  return tokens;
+  return static_cast<i32>(tokens);
 }
 
 // An absent rank picks nothing in a new route, and keeps its rows in an old one. That knows only this rank's
@@ -49,7 +49,8 @@ FERRY_HD Ledger::Entry entry_of(const DispatchCall& call, const Frame& frame, i3
           .first_there = tokens_below(frame, rank, me)};
 }
 
-// Fills the frame's tables from the counts. In `starts` it leaves each expert's own rows.
+// Fills the frame's tables from counts that may yet be refused, so sums wrap. In `starts` it leaves each
+// expert's own rows.
 template <class Crew>
 FERRY_HD void add_up_counts(Crew& crew, const DispatchCall& call, const Frame& frame) {
   const Shape& shape = call.header.shape;
@@ -63,22 +64,23 @@ FERRY_HD void add_up_counts(Crew& crew, const DispatchCall& call, const Frame& f
   for (const i32 seat : by_thread(crew, shape.experts)) {
     const bool local = seat >= first && seat < first + call.local_experts;
     const bool known = local || call.fresh() || !frame.lane.masks();
-    i32 total = 0;
-    i32 lower = 0;
+    u32 sum = 0;
+    u32 lower = 0;
     FERRY_UNROLL(4)
     for (i32 rank = 0; rank < (known ? ranks : 0); ++rank) {
       const i32 picks = picks_from(frame, rank, seat);
-      total += picks;
+      sum += picks;
       lower += rank < me ? picks : 0;
     }
+    const auto total = static_cast<i32>(sum);
     frame.starts[seat] = shape.layout == Layout::slabs ? total : call.alignment.round_up(total);
-    frame.lower[seat] = lower;
+    frame.lower[seat] = static_cast<i32>(lower);
     if (local) frame.totals[seat - first] = total;
   }
   for (const i32 rank : by_rank(crew, frame.lane, 1)) frame.peers[rank].ledger = entry_of(call, frame, rank);
 }
 
-// Puts each rank's experts one after another. It needs a barrier before and after. Sums wrap.
+// Puts each rank's experts one after another. It needs a barrier before and after.
 template <class Crew>
 FERRY_HD void line_up_experts(Crew& crew, const DispatchCall& call, const Frame& frame) {
   using Lanes = typename Crew::Lanes;

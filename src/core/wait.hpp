@@ -104,6 +104,7 @@ FERRY_HD bool take_turn(Role& role) {
 }
 
 // An agent steps its roles in turn until all are done. No step waits for a peer, so one thread can play all.
+// If it gives up, `leave` finds out.
 template <class Agent, class... Roles>
 FERRY_HD void play(Agent& agent, const Frame& frame, Roles&&... roles) {
   Patience<typename Agent::Idler> patience(frame);
@@ -124,8 +125,8 @@ FERRY_HD void play(Agent& agent, const Frame& frame, Roles&&... roles) {
         return stall.seen != stall.expected && !goes_on(frame, stall, stretch);
       };
       const bool ended = (ends(roles) || ...);
-      agent.rejoin();
-      if (agent.vote(ended) != 0) return;
+      agent.converge();
+      if (agent.vote(ended) != 0) return set_bits(frame.lane.state->left, LaneState::kGaveUp);
     }
   }
   hand_over();

@@ -15,7 +15,7 @@ struct OneLane {
   static i32 lane() { return 0; }
   static void sync() {}
   static u32 vote(bool yes) { return yes ? 1 : 0; }
-  static void rejoin() {}
+  static void converge() {}
   static i32 common(i32 value) { return value; }
   static u32 total(u32 value) { return value; }
   static u32 most(u32 value) { return value; }

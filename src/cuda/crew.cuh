@@ -44,7 +44,7 @@ class Crew : public Threads<kThreads> {
     Threads<kClerks<Call>, kThreads - kClerks<Call>> clerks;
     if (!is_clerk<Call>()) return;
     job(clerks);
-    Warp::rejoin();
+    Warp::converge();
   }
 
   [[nodiscard]] __device__ bool only_sends() const { return warp_id() < first_to_remain(); }

@@ -60,6 +60,13 @@ void thin_out(Teams& teams, const core::Call& call, i32 blocks, i32 most) {
   teams.count = std::min(teams.count, ceil_div(std::max(most, 2 * call.lane.ranks), blocks));
 }
 
+// So many leave a dispatch a block that only plans, and give each slice of a combine's lone token its own.
+constexpr i32 kBlocksForASmallCall = 8;
+
+i32 sms_for_messages(i64 messages, i32 allowed) {
+  return static_cast<i32>(std::min<i64>(std::max<i64>(messages, kBlocksForASmallCall), allowed));
+}
+
 // How many times too few the blocks are to fill the link, up to 4. Their teams' latencies then set the pace,
 // and otherwise how soon a ring's slots come free.
 i32 shortage(Resources resources) { return std::clamp(resources.filling_blocks / resources.blocks, 1, 4); }
@@ -146,7 +153,9 @@ class DispatchTeams {
         blocks_(resources.blocks),
         pace_(pace_of(call, resources)),
         // A block that plans alone sends nothing, where the others can load their first pieces meanwhile.
-        first_block_(call.fresh() && call.header.ahead && plan_blocks == 1 && blocks_ >= 8 ? 1 : 0) {}
+        first_block_(call.fresh() && call.header.ahead && plan_blocks == 1 && blocks_ >= kBlocksForASmallCall
+                         ? 1
+                         : 0) {}
 
   [[nodiscard]] Teams senders(Room room) const {
     room.warps = share_of_block(call_, call_.header.tokens, blocks_ - first_block_, room.warps);
@@ -275,6 +284,15 @@ class CombineTeams {
 };
 
 }  // namespace
+
+i32 sms_for(const core::DispatchCall& call, i32 allowed) {
+  // Padding to clear may be far more than the rows.
+  return call.zero_padding ? allowed : sms_for_messages(most_messages(call), allowed);
+}
+
+i32 sms_for(const core::CombineCall& call, i32 allowed) {
+  return sms_for_messages(most_messages(call), allowed);
+}
 
 Geometry geometry_of(const core::DispatchCall& call, Resources resources) {
   Geometry geometry = base_of(call, resources);

@@ -5,6 +5,7 @@
 #include "cuda/driver.hpp"
 #include "cuda/geometry.hpp"
 #include "cuda/kernels.hpp"
+#include "cuda/lean.hpp"
 
 namespace ferry::gpu {
 namespace {
@@ -17,37 +18,22 @@ bool aligned(i64 bytes, const Arrays&... arrays) {
          0;
 }
 
-// Whether the lean kernels can take the call. `FERRY_IS_LEAN` marks each place that counts on this.
-bool is_lean(const core::Call& call, const Geometry& geometry) {
-  const auto has_one_stream_an_agent = [](const Shift& shift) {
-    return shift.senders.streams <= 1 && shift.receivers.streams <= 1;
-  };
-  constexpr i32 kBiases = 2;
-  return !call.lane.spans_nodes() && call.lane.ranks <= kCombineClerks && call.format.pieces() == 1 &&
-         call.header.shape.picks + kBiases <= kWarp &&
-         std::ranges::all_of(geometry.shifts, has_one_stream_an_agent);
+Kernels kernels_for(const core::Lane& lane, bool bulk, bool lean) {
+  if (!bulk || lane.masks()) return {dispatch_kernel(bulk), combine_kernel(bulk)};
+  return lean ? lean_kernels() : unmasked_kernels();
 }
 
 // Rings, outputs and rows on offer are aligned if the size of a row is.
-Kernel kernel_for(const core::DispatchCall& call, const Geometry& geometry, bool bulk) {
+Kernel kernel_for(const core::DispatchCall& call, bool bulk, bool lean) {
   const core::Shape& shape = call.header.shape;
   bulk = bulk && aligned(shape.row_bytes | shape.source_bytes(), call.rows);
-  if (!bulk || call.lane.masks()) return dispatch_kernel(bulk);
-  const bool lean = is_lean(call, geometry) && call.reader.seating.is_even() && !call.reader.is_mask() &&
-                    (shape.scales == 0 || shape.scale_size == sizeof(u32)) &&
-                    core::Tables::bytes_of_copy(call.lane.ranks, shape.experts) != 0;
-  return (lean ? lean_kernels() : unmasked_kernels()).dispatch;
+  return kernels_for(call.lane, bulk, lean).dispatch;
 }
-Kernel kernel_for(const core::CombineCall& call, const Geometry& geometry, bool bulk) {
-  const core::Shape& shape = call.header.shape;
-  bulk = bulk && aligned(shape.row_bytes, call.rows, call.out, call.biases[0], call.biases[1]);
-  if (!bulk || call.lane.masks()) return combine_kernel(bulk);
-  const bool lean = is_lean(call, geometry) && shape.type == Type::bfloat16;
-  return (lean ? lean_kernels() : unmasked_kernels()).combine;
+Kernel kernel_for(const core::CombineCall& call, bool bulk, bool lean) {
+  bulk = bulk && aligned(call.header.shape.row_bytes, call.rows, call.out, call.biases[0], call.biases[1]);
+  return kernels_for(call.lane, bulk, lean).combine;
 }
-Kernel kernel_for(const core::BareCall& /*call*/, const Geometry& /*geometry*/, bool /*bulk*/) {
-  return bare_kernel();
-}
+Kernel kernel_for(const core::BareCall& /*call*/, bool /*bulk*/, bool /*lean*/) { return bare_kernel(); }
 Kernel kernel_for(const core::ScatterCall& call) {
   return scatter_kernel(aligned(call.row_bytes, call.rows, call.out));
 }
@@ -63,21 +49,9 @@ Kernel kernel_for(const core::GatherCall& call) {
 bool starts_early(const core::Call& call) { return call.header.ahead; }
 bool starts_early(const core::BareCall& /*call*/) { return false; }
 
-// On either side of a call, which has no use for more blocks than that. Padding to clear has no such bound.
-i64 most_messages(const core::DispatchCall& call) {
-  return call.zero_padding ? INT64_MAX : i64{call.lane.ranks} * call.header.max_tokens * call.format.pieces();
-}
-i64 most_messages(const core::CombineCall& call) {
-  return i64{std::max(call.header.tokens, call.most_received)} * call.format.pieces();
-}
-i64 most_messages(const core::BareCall& /*call*/) { return INT64_MAX; }
-
-// With fewer, a dispatch would plan, send and label in the same ones.
-constexpr i64 kFewestBlocks = 8;
-
 // Two neighboring SMs share an instruction cache, which holds the loops of one kernel and not of two. But
-// pairs crowd into a few parts of the chip, where each SM can write less. So a grid with room to spread is
-// left to.
+// pairs crowd into a few parts of the chip, where each SM can write less. So the blocks of a small grid go
+// singly, and spread.
 bool gains_from_pairs(i32 sms, const backend::Target& target) {
   return sms > 1 && 2 * sms > target.filling_sms;
 }
@@ -172,14 +146,13 @@ Launcher::Launcher(const cudaDeviceProp& properties, bool force_vector_copies)
 
 void Launcher::launch(backend::AnyCall call, const backend::Target& target) const {
   const auto launch = [&](const auto* which) {
-    const auto sms =
-        static_cast<i32>(std::min<i64>(target.sms, std::max(most_messages(*which), kFewestBlocks)));
+    const i32 sms = sms_for(*which, target.sms);
     const bool in_pairs = has_clusters_ && gains_from_pairs(sms, target);
     // An odd block out could leave another rank's last pair without room.
     const i32 blocks = in_pairs ? sms / 2 * 2 : sms;
     const Geometry geometry =
         geometry_of(*which, {blocks, target.filling_sms, shared_bytes_, kCallThreads / kWarp});
-    const Kernel kernel = kernel_for(*which, geometry, hopper_);
+    const Kernel kernel = kernel_for(*which, hopper_, is_lean(*which, geometry, blocks));
     enqueue({kernel, blocks, geometry, hopper_ && starts_early(*which), in_pairs}, which, target.stream);
   };
   std::visit(launch, call);

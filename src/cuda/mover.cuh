@@ -132,14 +132,14 @@ class Mover {
 
   [[nodiscard]] __device__ __forceinline__ float largest(i32 elements, Type type) const {
     const float largest = largest_in(team_.buffer(), elements, type);
-    Warp::rejoin();
+    Warp::converge();
     fence_buffer();
     return largest;
   }
 
   __device__ __forceinline__ void cast(const core::Cast& cast) {
     cast_piece(cast, team_.buffer());
-    Warp::rejoin();
+    Warp::converge();
   }
 
   __device__ void store(byte* row, i32 bytes) {

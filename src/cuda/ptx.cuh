@@ -31,7 +31,7 @@ __device__ inline void arrive_in_team(i32 number, i32 threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
-// The vote tells the compiler that the whole warp has one answer: see `Warp::rejoin`.
+// The vote tells the compiler that the whole warp has one answer: see `Warp::converge`.
 __device__ inline bool any_in_team(i32 number, i32 threads, bool yes) {
   u32 any = 0;
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
@@ -41,9 +41,9 @@ __device__ inline bool any_in_team(i32 number, i32 threads, bool yes) {
   return __any_sync(~0U, any != 0) != 0;
 }
 
-// It takes an `aligned` instruction. This one needs no barrier of the block, and the assembler drops it, as
-// its result is not used.
-__device__ inline void rejoin_warp() {
+// See `Warp::converge`. What convinces the compiler is an `aligned` instruction. This one needs no barrier of
+// the block, and is dropped in the end, as its result is not used.
+__device__ inline void converge() {
   __syncwarp();
   asm volatile("{ .reg .b32 r; movmatrix.sync.aligned.m8n8.trans.b16 r, %0; }" ::"r"(0) : "memory");
 }

@@ -22,7 +22,7 @@ struct Warp {
   __device__ static u32 vote(bool yes) { return __ballot_sync(kAllLanes, yes); }
   // As `sync`, and the compiler knows afterwards that the lanes run together. It stops believing so once some
   // of them have polled or made a call, and the code that follows is then half as long again.
-  __device__ static void rejoin() { ptx::rejoin_warp(); }
+  __device__ static void converge() { ptx::converge(); }
   // The lanes have the same value, and this tells the compiler.
   __device__ static i32 common(i32 value) { return __shfl_sync(kAllLanes, value, 0); }
   __device__ static u32 total(u32 value) { return __reduce_add_sync(kAllLanes, value); }

@@ -62,7 +62,7 @@ i64 fair_share(const Route& route) {
 }
 
 void choose_slices(core::CombineCall& call, i32 sms) {
-  constexpr i32 kMostGatherers = 8;  // of all tokens. More gain nothing on an H100.
+  constexpr i32 kMostGatherers = 8;  // for all tokens together: the SMs that even the smallest call gets
   constexpr i32 kLeastBytes = 1024;
   const core::Format& format = call.format;
   const core::Shape& shape = call.header.shape;

@@ -75,7 +75,7 @@ class Turn {
     if (at_once_) return pending([](Engine&, Stream) {});
     call.steps = {.exchange = true};
     return pending([call, sms = sms_, keepsake = std::move(keepsake)](Engine& engine, Stream stream) {
-      engine.backend().launch(&call, {stream, sms});
+      engine.backend().launch(&call, {stream, sms, engine.capacity().filling_sms});
     });
   }
 

@@ -1,0 +1,65 @@
+// A usual call that missed the lean kernels would only be slow, and no other test would tell.
+#include "cuda/lean.hpp"
+
+#include <gtest/gtest.h>
+
+namespace ferry::gpu {
+namespace {
+
+constexpr core::Shape kUsual{.type = Type::bfloat16, .row_bytes = 14336, .picks = 8, .experts = 256};
+
+template <class Call>
+Call call_of(core::Shape shape, i32 ranks, i32 tokens) {
+  Call call;
+  call.lane.ranks = ranks;
+  call.steps = {.open = true, .exchange = true};
+  if constexpr (std::is_same_v<Call, core::CombineCall>) {
+    shape.operation = core::Operation::combine;
+    call.most_received = ranks * tokens;
+  } else {
+    call.reader.seating = {shape.experts, ranks};
+  }
+  call.header = {.shape = shape, .ahead = tokens <= 128, .tokens = tokens, .max_tokens = tokens};
+  call.format = {shape, core::WindowLayout(ranks, 64 << 20, 1 << 20)};
+  return call;
+}
+
+template <class Call>
+bool runs_lean(const Call& call, i32 sms) {
+  const i32 blocks = sms_for(call, sms);
+  return is_lean(call, geometry_of(call, {blocks, 16, 226 << 10, kCallThreads / kWarp}), blocks);
+}
+
+TEST(Lean, UsualCallsOfEverySizeAre) {
+  for (const i32 ranks : {1, 2, 4, 8}) {
+    for (const i32 tokens : {1, 2, 3, 16, 128, 4096}) {
+      for (const i32 sms : {4, 16}) {
+        SCOPED_TRACE(testing::Message() << ranks << " x " << tokens << " on " << sms);
+        EXPECT_TRUE(runs_lean(call_of<core::DispatchCall>(kUsual, ranks, tokens), sms));
+        EXPECT_TRUE(runs_lean(call_of<core::CombineCall>(kUsual, ranks, tokens), sms));
+      }
+    }
+  }
+}
+
+TEST(Lean, CallsThatNeedOtherCodeAreNot) {
+  const auto dispatch = [](auto change, i32 ranks = 8, i32 sms = 16) {
+    core::Shape shape = kUsual;
+    change(shape);
+    return runs_lean(call_of<core::DispatchCall>(shape, ranks, 4096), sms);
+  };
+  EXPECT_FALSE(dispatch([](core::Shape& shape) { shape.picks = 33; }));
+  EXPECT_FALSE(dispatch([](core::Shape& shape) { shape.row_bytes = 20'000; }));
+  EXPECT_FALSE(dispatch([](core::Shape& shape) { shape.experts = 255; }));
+  EXPECT_FALSE(dispatch([](core::Shape& shape) { shape.experts = 1024; })) << "the letters do not fit";
+  EXPECT_FALSE(dispatch([](core::Shape& shape) { shape.scales = shape.scale_size = 1; }));
+  EXPECT_FALSE(dispatch([](core::Shape&) {}, 8, 1)) << "too few receivers for a stream each";
+
+  core::Shape wide = kUsual;
+  wide.type = Type::float32;
+  EXPECT_FALSE(runs_lean(call_of<core::CombineCall>(wide, 8, 1), 16));
+  EXPECT_FALSE(runs_lean(call_of<core::CombineCall>(kUsual, 129, 1), 16));
+}
+
+}  // namespace
+}  // namespace ferry::gpu
