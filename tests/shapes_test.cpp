@@ -237,32 +237,26 @@ TEST_P(Suite, ExpertLoadAddsUp) {
   });
 }
 
-// Most calls of the usual kind take a GPU's lean kernels, and few of the others do.
-enum class Kind : std::uint8_t { any, usual };
-
-Scenario random_scenario(int ranks, std::int64_t seed, Kind kind) {
-  const bool usual = kind == Kind::usual;
+Scenario random_scenario(int ranks, std::int64_t seed) {
   harness::Dice dice(seed);
   const int most = dice.among({3, 20, 300, 700});
   std::vector<int> tokens(ranks);
   for (int& count : tokens) count = dice.below(5) == 0 ? 0 : dice.below(most + 1);
-  int experts = 1 + dice.below(dice.among({4, 40, 300}));
-  if (usual) experts = (experts / ranks + 1) * ranks;
-  const int picks = 1 + dice.below(most > 20 ? 9 : kMaxPicks / (usual ? 2 : 1));
+  const int experts = 1 + dice.below(dice.among({4, 40, 300}));
+  const int picks = 1 + dice.below(most > 20 ? 9 : kMaxPicks);
   Scenario s = scattered(tokens, experts, picks, seed, dice.among({0.0, 0.1, 0.8}));
-  for (int e = dice.chance() && !usual ? 0 : experts; e < experts; ++e) s.owners.push_back(dice.below(ranks));
+  for (int e = dice.chance() ? 0 : experts; e < experts; ++e) s.owners.push_back(dice.below(ranks));
 
   const auto width = [&] {
-    if (usual) return most > 20 ? dice.among({16, 64, 208}) : dice.among({16, 1040, 2048, 4000});
     return most > 20 ? dice.among({8, 33, 64, 200}) : dice.among({3, 136, 1031, 2048, 9008});
   };
   s.id_type = dice.among({Type::int32, Type::int64});
   s.row_type = dice.among({Type::byte, Type::bfloat16, Type::float32});
   s.hidden = width();
-  s.scale_type = usual ? Type::float32 : dice.among({Type::byte, Type::float16, Type::float32, Type::int64});
+  s.scale_type = dice.among({Type::byte, Type::float16, Type::float32, Type::int64});
   s.scales = dice.among({0, 1, 7, 56});
   s.weights = dice.chance();
-  s.row_gap = dice.among({0, 0, usual ? 0 : 1, 16});
+  s.row_gap = dice.among({0, 0, 1, 16});
   s.layout = kLayouts.at(dice.below(3));
   s.alignment = dice.among({1, 1, 3, 16});
   s.max_tokens = dice.chance() && (s.layout != Layout::slabs || experts <= 40) ? most : 0;
@@ -276,7 +270,7 @@ Scenario random_scenario(int ranks, std::int64_t seed, Kind kind) {
   s.zero_padding = dice.chance();
   s.scale_order = dice.among({ScaleOrder::row_major, ScaleOrder::column_major});
   if (size_of(s.scale_type) == 4 && dice.below(3) == 0) s.scale_order = ScaleOrder::tiled;
-  s.sum_type = usual ? Type::bfloat16 : dice.among({Type::bfloat16, Type::float16, Type::float32});
+  s.sum_type = dice.among({Type::bfloat16, Type::float16, Type::float32});
   s.sum_hidden = width();
   s.weighting = dice.among({Weighting::none, Weighting::none, Weighting::at_expert, Weighting::at_source});
   if (s.layout == Layout::compact && s.weighting == Weighting::at_source) s.weighting = Weighting::none;
@@ -287,10 +281,25 @@ Scenario random_scenario(int ranks, std::int64_t seed, Kind kind) {
   return s;
 }
 
+// Most calls of the usual kind take a GPU's lean kernels, and few of the others do.
+enum class Kind : std::uint8_t { any, usual };
+
+void make_usual(Scenario& s) {
+  const auto round_up = [](int number, int unit) { return (number + unit - 1) / unit * unit; };
+  s.experts = round_up(s.experts, s.ranks());
+  s.owners.clear();
+  s.hidden = round_up(std::min(s.hidden, 3000), 16);
+  s.sum_hidden = round_up(std::min(s.sum_hidden, 7168), 16);
+  s.row_gap = round_up(s.row_gap, 16);
+  s.scale_type = Type::float32;
+  s.sum_type = Type::bfloat16;
+}
+
 // Each rank makes its own choices of delivery, memory, SM count and host sync.
 void check_random_scenario(Rank& r, Group& group, std::int64_t seed, Kind kind) {
   SCOPED_TRACE(fmt::format("seed {}", seed));
-  Scenario scenario = random_scenario(group.ranks(), seed, kind);
+  Scenario scenario = random_scenario(group.ranks(), seed);
+  if (kind == Kind::usual) make_usual(scenario);
   harness::Dice dice(seed * 1000 + r.rank);
   scenario.sync = dice.below(3) == 0;
   Trial trial(scenario, group, *r.machine);

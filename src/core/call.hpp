@@ -114,6 +114,7 @@ FERRY_HD bool is_masked(const Lane& lane, i32 rank) {
 
 // Only the device knows which dispatch made a route, and how that went.
 FERRY_HD Status status_of(const Ledger& route, const Lane& lane) {
+  // Both loads are in flight together.
   const Status by_era = route.era() == lane.state->era ? Status::ok : Status::stale_route;
   return route.stamp() == 0 ? Status::failed_route : by_era;
 }

@@ -73,10 +73,9 @@ FERRY_HD void do_paperwork(const Clerks& clerks, const DispatchCall& call, const
   using Lanes = typename Clerks::Lanes;
   const Shape& shape = call.header.shape;
   const i32 me = frame.lane.rank;
-  // Only the last half of their warps, since the first have the rows of a small batch.
+  // The rows of a small batch fall to the first warps of the last crews, so those are left out.
   const i32 warps = ceil_div(clerks.threads(), 2 * Lanes::kLanes);
   const i32 warp = (clerks.threads() - 1 - clerks.thread()) / Lanes::kLanes;
-  // A small output takes only the first crews, since the last have those rows.
   constexpr u32 kRowsACrew = 2048;
   const i32 wanted = call.zero_padding ? INT32_MAX : static_cast<i32>(1 + call.out_row_count / kRowsACrew);
   const i32 crews = std::min(clerks.blocks(), wanted);

@@ -38,11 +38,11 @@
 //   prefetch(row, n)          says what will be read next
 //   sum(terms, count, n, type, rounding)   takes in the weighted sum of several pieces
 //   largest(elements, type)   the largest magnitude in the piece that was taken in, NaN aside
-//   cast(cast)                quantizes the piece that was taken in. Its scales go to the note, which must be
-//   stored too note()                    the note that was taken in, or is to be filled in store(legs, count,
-//   n, note_bytes)   writes the piece and the note to each leg that has a place for them store(row, n) writes
-//   the piece to one place flush()                   waits until the stores are complete, so that a release
-//   covers them
+//   cast(cast)                quantizes that piece. Its scales go to the note, which must be stored with it.
+//   note()                    the note that was taken in, or is to be filled in
+//   store(legs, count, n, note_bytes)   writes the piece and the note to each leg that has a place for them
+//   store(row, n)             writes the piece to one place
+//   flush()                   waits until the stores are complete, so that a release covers them
 #pragma once
 
 #include "core/call.hpp"

@@ -131,8 +131,8 @@ FERRY_HD void copy_words(const Agent& agent, Input from, Output to, i32 count, i
 struct ScaleOutput {
   static constexpr i32 kTileRows = 128;
 
-  Output scales;  // tiled: the row stride is that of whole tiles
-  Divisor slab_rows{UINT32_MAX};
+  Output scales;                  // tiled: the row stride is that of whole tiles
+  Divisor slab_rows{UINT32_MAX};  // one run
   bool tiled = false;
   i64 slab_stride = 0;
 

@@ -70,8 +70,7 @@ FERRY_HD void deal_streams(Crew& crew, const Frame& frame, i32 agents, i32 piece
   }
 }
 
-// The same for the queues of this rank's experts. If there is an agent for each item, the ledger has the
-// sums.
+// The same for the queues of this rank's experts. With an agent for each item, the ledger has the sums.
 template <class Crew>
 FERRY_HD void deal_own_streams(Crew& crew, const Frame& frame, i32 agents, i32 pieces) {
   if (i64{frame.tokens_received()} * pieces > agents) return deal_streams(crew, frame, agents, pieces);

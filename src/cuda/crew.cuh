@@ -70,7 +70,7 @@ class Crew : public Threads<kThreads> {
   __device__ static void await_launch_before() { ptx::wait_for_last_kernel(); }
   __device__ static void release_next_launch() { ptx::release_next_kernel(); }
 
-  // Starts the block's first tokens on their way, for when the headers are in.
+  // Starts the first picks on their way, and the block's first tokens for when the headers are in.
   __device__ static void look_ahead(const core::DispatchCall& call) {
     constexpr i32 kTokens = 8;
     if (call.steps.open && call.fresh() && block() == 0 && Threads<kThreads>::thread() < call.header.tokens)

@@ -1,5 +1,4 @@
-// The calls that the kernels of lean.cu take. `FERRY_IS_LEAN` and `Indices::once_if_lean` count on all of
-// this.
+// The calls that the kernels of lean.cu take. `FERRY_IS_LEAN` and `once_if_lean` count on all of this.
 //
 // The launcher also keeps from them a group that masks, and rows that bulk copies cannot move.
 #pragma once

@@ -51,7 +51,7 @@ class Planner {
     return call_.lane.state->scratch + block * (keys_ + 1);
   }
 
-  // The lanes with the same seat, if this one's has any. `__match_any_sync` would take a turn for each of up
+  // For a lane with a pick: the lanes with the same seat. `__match_any_sync` would take a turn for each of up
   // to 32 values.
   [[nodiscard]] __device__ __forceinline__ u32 same_seat(i32 seat) const {
     u32 same = __ballot_sync(kAllLanes, seat >= 0);

@@ -21,7 +21,7 @@ struct Warp {
   __device__ static void sync() { __syncwarp(); }
   __device__ static u32 vote(bool yes) { return __ballot_sync(kAllLanes, yes); }
   // As `sync`, and the compiler knows afterwards that the lanes run together. It stops believing so once some
-  // of them have polled or made a call, and the code that follows is then half as long again.
+  // of them have polled or made a call, and the code that follows then checks at each vote and sync.
   __device__ static void converge() { ptx::converge(); }
   // The lanes have the same value, and this tells the compiler.
   __device__ static i32 common(i32 value) { return __shfl_sync(kAllLanes, value, 0); }

@@ -54,7 +54,7 @@ void take_arrays(core::CombineCall& call, const backend::Backend& backend, const
   call.pullable = compact && !rows.weights;
 }
 
-// From what the rank would receive if all had as many tokens, and picked at random.
+// The tokens that the rank would receive if all ranks had as many and picked at random, and a margin.
 i64 fair_share(const Route& route) {
   constexpr double kMargin = 1.4;
   const double misses = std::pow(1 - 1.0 / route.ranks, route.picks);
