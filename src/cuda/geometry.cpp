@@ -63,7 +63,9 @@ void thin_out(Teams& teams, const core::Call& call, i32 blocks, i32 most) {
 // So many leave a dispatch a block that only plans, and give each slice of a combine's lone token its own.
 constexpr i32 kBlocksForASmallCall = 8;
 
-i32 sms_for_messages(i64 messages, i32 allowed) {
+// `tokens` bounds a rank's own, and those that it receives.
+i32 sms_for_tokens(const core::Call& call, i64 tokens, i32 allowed) {
+  const i64 messages = tokens * call.format.pieces();
   return static_cast<i32>(std::min<i64>(std::max<i64>(messages, kBlocksForASmallCall), allowed));
 }
 
@@ -287,11 +289,12 @@ class CombineTeams {
 
 i32 sms_for(const core::DispatchCall& call, i32 allowed) {
   // Padding to clear may be far more than the rows.
-  return call.zero_padding ? allowed : sms_for_messages(most_messages(call), allowed);
+  return call.zero_padding ? allowed
+                           : sms_for_tokens(call, i64{call.lane.ranks} * call.header.max_tokens, allowed);
 }
 
 i32 sms_for(const core::CombineCall& call, i32 allowed) {
-  return sms_for_messages(most_messages(call), allowed);
+  return sms_for_tokens(call, std::max(call.header.tokens, call.most_received), allowed);
 }
 
 Geometry geometry_of(const core::DispatchCall& call, Resources resources) {

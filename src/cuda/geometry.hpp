@@ -66,14 +66,6 @@ struct Resources {
   i32 warps;
 };
 
-// A bound on a rank's tokens, and on those that it receives, times their pieces.
-inline i64 most_messages(const core::DispatchCall& call) {
-  return i64{call.lane.ranks} * call.header.max_tokens * call.format.pieces();
-}
-inline i64 most_messages(const core::CombineCall& call) {
-  return i64{std::max(call.header.tokens, call.most_received)} * call.format.pieces();
-}
-
 // How many of `allowed` SMs a call has work for.
 i32 sms_for(const core::DispatchCall& call, i32 allowed);
 i32 sms_for(const core::CombineCall& call, i32 allowed);

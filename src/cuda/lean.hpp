@@ -9,15 +9,15 @@
 
 namespace ferry::gpu {
 
-// `expert_side` is the role that serves queues. Each of its agents will get one stream.
+// `expert_side` is the role that serves queues. Each of its agents will get one stream, and each queue needs
+// one.
 template <class Call>
 bool has_lean_shape(const Call& call, const Geometry& geometry, i32 blocks, Teams Shift::* expert_side) {
   const i32 ranks = call.lane.ranks;
   const core::Shape& shape = call.header.shape;
-  const i64 streams = std::clamp<i64>(most_messages(call), ranks, 2 * i64{ranks});
   const auto has_enough_agents = [&](const Shift& shift) {
     const i32 agents = (shift.*expert_side).count * blocks;
-    return agents == 0 || agents >= streams;
+    return agents == 0 || agents >= ranks;
   };
   const i32 counted_experts = shape.operation == core::Operation::combine ? 0 : shape.experts;
   return !call.lane.spans_nodes() && ranks <= kCombineClerks && shape.picks <= kWarp &&

@@ -33,7 +33,7 @@ bool runs_lean(const Call& call, i32 sms) {
 TEST(Lean, UsualCallsOfEverySizeAre) {
   for (const i32 ranks : {1, 2, 4, 8}) {
     for (const i32 tokens : {1, 2, 3, 16, 128, 4096}) {
-      for (const i32 sms : {4, 16}) {
+      for (const i32 sms : {2, 4, 16}) {
         SCOPED_TRACE(testing::Message() << ranks << " x " << tokens << " on " << sms);
         EXPECT_TRUE(runs_lean(call_of<core::DispatchCall>(kUsual, ranks, tokens), sms));
         EXPECT_TRUE(runs_lean(call_of<core::CombineCall>(kUsual, ranks, tokens), sms));
@@ -43,22 +43,22 @@ TEST(Lean, UsualCallsOfEverySizeAre) {
 }
 
 TEST(Lean, CallsThatNeedOtherCodeAreNot) {
-  const auto dispatch = [](auto change, i32 ranks = 8, i32 sms = 16) {
+  const auto dispatch = [](auto change) {
     core::Shape shape = kUsual;
     change(shape);
-    return runs_lean(call_of<core::DispatchCall>(shape, ranks, 4096), sms);
+    return runs_lean(call_of<core::DispatchCall>(shape, 8, 4096), 16);
   };
   EXPECT_FALSE(dispatch([](core::Shape& shape) { shape.picks = 33; }));
   EXPECT_FALSE(dispatch([](core::Shape& shape) { shape.row_bytes = 20'000; }));
   EXPECT_FALSE(dispatch([](core::Shape& shape) { shape.experts = 255; }));
   EXPECT_FALSE(dispatch([](core::Shape& shape) { shape.experts = 1024; })) << "the letters do not fit";
   EXPECT_FALSE(dispatch([](core::Shape& shape) { shape.scales = shape.scale_size = 1; }));
-  EXPECT_FALSE(dispatch([](core::Shape&) {}, 8, 1)) << "too few receivers for a stream each";
 
   core::Shape wide = kUsual;
   wide.type = Type::float32;
   EXPECT_FALSE(runs_lean(call_of<core::CombineCall>(wide, 8, 1), 16));
-  EXPECT_FALSE(runs_lean(call_of<core::CombineCall>(kUsual, 129, 1), 16));
+  EXPECT_FALSE(runs_lean(call_of<core::CombineCall>(kUsual, 129, 4096), 64));
+  EXPECT_FALSE(runs_lean(call_of<core::CombineCall>(kUsual, 16, 4096), 1)) << "fewer senders than queues";
 }
 
 }  // namespace
