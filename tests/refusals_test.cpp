@@ -176,22 +176,33 @@ TEST_P(Suite, BadDispatchArguments) {
   });
 }
 
-TEST_P(Suite, ACallerThatFailsWhileItWaitsTakesOneTurn) {
+TEST_P(Suite, ADispatchThatExpectsItsRowsTakesOneTurn) {
   run(3, [](Rank& r) {
     Refusals test(r, Layout::compact, 0);
-    const auto fails = [](Arguments& a) {
-      a.outputs.while_waiting = [] { throw std::runtime_error("full"); };
+    const std::int64_t rows = test.trial().round_trip(r.launch()).route.rows;
+    // Its allocator fails from the `first` request for rows on.
+    const auto expect_failure = [&](std::int64_t expected, int first) {
+      const auto call = test.dispatch([&](Arguments& a) {
+        a.outputs.expected_rows = expected;
+        a.outputs.allocator = [&](std::size_t bytes, Part part, const Route&) {
+          if (part == Part::rows && first-- <= 0) throw std::runtime_error("full");
+          return r.machine->allocate(bytes);
+        };
+      });
+      EXPECT_THAT(r.rank == kCulprit ? r.failure_of<SystemError>(test.group(), kCulprit, call)
+                                     : r.failure_of<Refused>(test.group(), kCulprit, call),
+                  HasSubstr("could not go on: full"));
+      test.trial().round_trip(r.launch());
     };
-    const auto call = test.dispatch(fails);
-    EXPECT_THAT(r.rank == kCulprit ? r.failure_of<SystemError>(test.group(), kCulprit, call)
-                                   : r.failure_of<Refused>(test.group(), kCulprit, call),
-                HasSubstr("could not go on: full"));
-    // Here the device has refused the call by itself.
+    expect_failure(rows, 0);
+    expect_failure(rows - 1, 1);
     test.expect_refusal(test.dispatch([&](Arguments& a) {
-      fails(a);
+      a.outputs.expected_rows = rows;
       a.routing.alignment = 2;
     }),
                         HasSubstr("alignment"));
+    test.expect_objection(test.dispatch([](Arguments& a) { a.outputs.expected_rows = -1; }),
+                          HasSubstr("-1 for expected_rows"));
   });
 }
 

@@ -237,6 +237,32 @@ TEST_P(Suite, ExpertLoadAddsUp) {
   });
 }
 
+TEST_P(Suite, OutputsAreMadeOnceIfTheirRowsAreAsExpected) {
+  run(2, [](Rank& r) {
+    Group group = r.group();
+    Scenario scenario = uniform({13, 17}, 4, {0, 3});
+    scenario.scales = 3;
+    scenario.scale_order = ScaleOrder::column_major;
+    for (const Layout layout : {Layout::compact, Layout::expanded}) {
+      scenario.layout = layout;
+      Trial trial(scenario, group, *r.machine);
+      std::vector<std::int64_t> requests;
+      trial.outputs().allocator = [&](std::size_t bytes, Part part, const Route& route) {
+        if (part == Part::rows) requests.push_back(route.rows);
+        if (part == Part::rows && route.rows > 100) throw std::bad_alloc();
+        return r.machine->allocate(bytes);
+      };
+      // Rank 1 always has the 30 rows that it expects.
+      for (const std::vector<std::int64_t>& wanted :
+           std::vector<std::vector<std::int64_t>>{{30}, {40}, {29, 30}, {41, 30}, {101, 30}}) {
+        trial.outputs().expected_rows = r.rank == 0 ? wanted.front() : 30;
+        trial.round_trip(r.launch());
+        EXPECT_EQ(std::exchange(requests, {}), r.rank == 0 ? wanted : std::vector<std::int64_t>{30});
+      }
+    }
+  });
+}
+
 Scenario random_scenario(int ranks, std::int64_t seed) {
   harness::Dice dice(seed);
   const int most = dice.among({3, 20, 300, 700});
@@ -295,7 +321,7 @@ void make_usual(Scenario& s) {
   s.sum_type = Type::bfloat16;
 }
 
-// Each rank makes its own choices of delivery, memory, SM count and host sync.
+// Each rank makes its own choices of delivery, memory, SM count, host sync and expected rows.
 void check_random_scenario(Rank& r, Group& group, std::int64_t seed, Kind kind) {
   SCOPED_TRACE(fmt::format("seed {}", seed));
   Scenario scenario = random_scenario(group.ranks(), seed);
@@ -316,6 +342,9 @@ void check_random_scenario(Rank& r, Group& group, std::int64_t seed, Kind kind) 
     const Trial again(scenario, group, *r.machine);
     again.check(group.redispatch(again.tokens(), received.route, r.launch(), trial.outputs()));
     trial.check(received);
+    if (seed % 2 != 0) return;
+    trial.outputs().expected_rows = received.route.rows * dice.among({7, 8, 8, 9, 10, 16}) / 8;
+    trial.round_trip(launch);
   } catch (const std::exception& error) {
     throw std::runtime_error(fmt::format("seed {}: {}", seed, error.what()));
   }

@@ -129,9 +129,10 @@ struct Outputs {
   std::optional<View> all_rank_ends = std::nullopt;
   /// Default: the group's pool, and ordinary memory once that is full.
   Allocator allocator = nullptr;
-  /// A dispatch that waits for its counts calls this first, while the GPU works them out: an allocator may
-  /// get memory ready. A `std::exception` from it refuses the call.
-  std::function<void()> while_waiting = nullptr;
+  /// A dispatch that waits for its counts first makes its outputs with room for so many rows. If it needs
+  /// from 75 to 100% of them, rows move without waiting for the host. If not, or if the allocator throws, it
+  /// lets go of them and asks again. The results are the same. Slabs and groups that mask ignore it.
+  std::int64_t expected_rows = 0;
 };
 
 /// What `Group::count` fills in.

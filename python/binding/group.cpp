@@ -14,6 +14,10 @@ constexpr std::initializer_list<Type> kAnyType{};
 
 Stream stream_at(std::uintptr_t address) { return std::bit_cast<Stream>(address); }
 
+std::int64_t received_row_bytes(const Tokens& tokens) {
+  return tokens.received_columns() * (tokens.quantizer == Quantizer::none ? size_of(tokens.rows.type) : 1);
+}
+
 Sent start(Group& group, bool split, const Tokens& tokens, const Routing& routing, const Launch& launch,
            const Outputs& outputs) {
   return split ? group.send_dispatch(tokens, routing, launch, outputs)
@@ -113,16 +117,16 @@ Dispatched TensorGroup::send(const TokenArguments& arguments, const Way& way, nb
         arguments.quantizer,
         torch_.small_integer(arguments.scale_group, "scale_group"),
         torch_.optional_view(arguments.global_scale, {"global_scale", 1, {Type::float32}})};
-    OutputMaker made(torch_, arguments, tokens, wishes, forecasts_);
-    const Outputs outputs{
+    OutputMaker made(torch_, arguments, tokens, wishes);
+    Outputs outputs{
         .zero_padding = wishes.zero_padding,
         .scale_order = wishes.scale_order,
         .experts = wishes.experts,
         .expert_load = torch_.optional_view(wishes.expert_load, {"expert_load", 1, {Type::int32}}),
         .all_rank_ends = torch_.optional_view(wishes.all_rank_ends, {"all_rank_ends", 2, {Type::int32}}),
-        .allocator = made.allocator(),
-        .while_waiting = [&] { made.make_spares(); }};
+        .allocator = made.allocator()};
     const auto how = way();
+    if constexpr (kFresh) outputs.expected_rows = forecasts_[how.layout].rows(received_row_bytes(tokens));
     const Launch where = read(launch);
 
     Sent sent;
@@ -133,7 +137,10 @@ Dispatched TensorGroup::send(const TokenArguments& arguments, const Way& way, nb
       if (launch.split) raised_in_callback() = nullptr;
     });
 
-    made.finish();
+    if (!sent.received.host_expert_counts.empty()) {
+      if (outputs.expected_rows > 0) made.trim(sent.received.route);
+      forecasts_[sent.received.route.layout].note(sent.received.route.rows);
+    }
     Dispatched result;
     if (sent.received.route.ranks > 0) {
       result = {made[Part::rows], made[Part::scales], made[Part::experts], made[Part::weights]};

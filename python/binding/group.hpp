@@ -3,6 +3,8 @@
 // Arguments arrive unchecked and are read during the call's turn, so that peers hear of any that is wrong.
 #pragma once
 
+#include <map>
+
 #include "ferry/group.hpp"
 #include "forecast.hpp"
 #include "tensors.hpp"
@@ -113,7 +115,7 @@ class TensorGroup {
 
   Torch torch_;
   std::shared_ptr<Group> group_;
-  ByPart<Forecast> forecasts_;
+  std::map<Layout, Forecast> forecasts_;
 };
 
 }  // namespace ferry::python

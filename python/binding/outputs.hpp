@@ -9,81 +9,56 @@ namespace ferry::python {
 class OutputMaker {
  public:
   OutputMaker(const Torch& torch, const TokenArguments& arguments, const Tokens& tokens,
-              const OutputArguments& outputs, ByPart<Forecast>& forecasts)
-      : torch_(torch), arguments_(arguments), tokens_(tokens), outputs_(outputs), forecasts_(forecasts) {}
+              const OutputArguments& outputs)
+      : torch_(torch), arguments_(arguments), tokens_(tokens), outputs_(outputs) {
+    made_.fill(nb::none());
+  }
 
   // The tensors own the memory, and whoever makes the call keeps them.
   Allocator allocator() {
     return [this](std::size_t bytes, Part part, const Route& route) {
       void* const data = part == Part::table && joined_table_ != nullptr ? joined_table_ : with_gil([&] {
-        const bool joins = outputs_.joined_route && part == Part::origins && route.table.data == nullptr;
-        return joins ? join(bytes, route) : keep(part, obtain(bytes, part, route));
+        if (part == Part::origins) start_over();
+        if (part == Part::origins && outputs_.joined_route && route.table.data == nullptr)
+          return join(bytes, route);
+        const auto tokens = static_cast<std::int64_t>(bytes / sizeof(std::int32_t)) / origin_words(route);
+        return keep(part, make(part, form_of(part, tokens, route), dtype_of(part, route)));
       });
       return std::shared_ptr<void>(std::shared_ptr<void>(), data);
     };
   }
 
-  // For `Outputs::while_waiting`: makes flat tensors of the sizes that are forecast.
-  void make_spares() {
-    forecasting_ = !outputs_.zeroed;
-    if (!forecasting_) return;
-    with_gil([&] {
-      for (const Part part : kSizedByCounts) make_spare(part);
-    });
-  }
-
-  // Once the call is launched: gives the spares their shapes.
-  void finish() {
-    if (!forecasting_) return;
+  // Cuts the outputs that were made for `Outputs::expected_rows` down to the route's.
+  void trim(const Route& route) {
     for (const Part part : kSizedByCounts) {
-      const Output& output = at(part);
-      if (output.form) output.tensor.attr("as_strided_")(output.form->sizes, output.form->strides);
-      forecasts_.at(static_cast<int>(part)).note(output.needed);
+      if (at(part).is_none()) continue;
+      const Form form = form_of(part, route.origins.rows, route);
+      at(part).attr("as_strided_")(form.sizes, form.strides);
     }
   }
 
-  [[nodiscard]] nb::object operator[](Part part) { return at(part).tensor; }
+  [[nodiscard]] nb::object operator[](Part part) { return at(part); }
 
  private:
   static constexpr std::array kSizedByCounts{Part::origins, Part::rows, Part::scales, Part::experts,
                                              Part::weights};
 
-  struct Output {
-    nb::object tensor = nb::none();
-    Room needed;
-    nb::object spare;
-    Room spare_room;
-    std::optional<Form> form;  // if the tensor is the spare
-  };
+  static int origin_words(const Route& route) { return route.picks + 2; }
 
-  Output& at(Part part) { return made_.at(static_cast<int>(part)); }
+  nb::object& at(Part part) { return made_.at(static_cast<int>(part)); }
 
-  void make_spare(Part part) {
-    const Room room = forecasts_.at(static_cast<int>(part)).room();
-    if (room.bytes == 0) return;
-    const auto elements = static_cast<std::int64_t>(room.bytes) / nb::cast<int>(room.dtype.attr("itemsize"));
+  // The origins come first. If they come again, the expected outputs have not suited, or found no memory.
+  void start_over() {
+    for (const Part part : kSizedByCounts) at(part) = nb::none();
     try {
-      at(part).spare = make(part, Form::dense(elements), room.dtype);
-      at(part).spare_room = room;
+      if (raised_in_callback()) std::rethrow_exception(std::exchange(raised_in_callback(), nullptr));
     } catch (const nb::python_error& error) {
-      if (!error.matches(PyExc_RuntimeError)) throw;  // Out of memory: the call may need less.
+      if (!error.matches(PyExc_RuntimeError)) throw;
     }
-  }
-
-  nb::object obtain(std::size_t bytes, Part part, const Route& route) {
-    Output& output = at(part);
-    const Form form = form_of(part, bytes, route);
-    output.needed = {dtype_of(part, route), bytes};
-    if (output.spare_room.suits(output.needed)) {
-      output.form = form;
-      return std::move(output.spare);
-    }
-    output.spare.reset();
-    return make(part, form, output.needed.dtype);
   }
 
   void* keep(Part part, const nb::object& tensor) {
-    at(part).tensor = tensor;
+    at(part) = tensor;
     if (outputs_.zeroed && (part == Part::rows || part == Part::scales || part == Part::weights))
       tensor.attr("zero_")();
     return torch_.data_of(tensor);
@@ -113,14 +88,12 @@ class OutputMaker {
     return nb::borrow(torch_.dtype_of(type));
   }
 
-  [[nodiscard]] Form form_of(Part part, std::size_t bytes, const Route& route) const {
-    const int origin_words = route.picks + 2;
+  [[nodiscard]] Form form_of(Part part, std::int64_t tokens_received, const Route& route) const {
     switch (part) {
       case Part::table:
         return Form::dense(route.table_words());
       case Part::origins:
-        return Form::dense(static_cast<std::int64_t>(bytes / sizeof(std::int32_t)) / origin_words,
-                           origin_words);
+        return Form::dense(tokens_received, origin_words(route));
       case Part::rows:
         return by_row(route, tokens_.received_columns());
       case Part::scales:
@@ -158,9 +131,7 @@ class OutputMaker {
   const TokenArguments& arguments_;
   const Tokens& tokens_;
   const OutputArguments& outputs_;
-  ByPart<Forecast>& forecasts_;
-  bool forecasting_ = false;
-  ByPart<Output> made_;
+  std::array<nb::object, static_cast<std::size_t>(Part::weights) + 1> made_;
   void* joined_table_ = nullptr;
 };
 

@@ -23,6 +23,7 @@ struct LaneState {
   // Each is back at zero when a launch ends.
   u32 counted;  // arrivals at the planner's barriers
   u32 planned;  // 1 once the plan is whole
+  u32 claimed;  // items that a dispatch's senders have taken after their first
   u32 left;     // the blocks that have left, and `kGaveUp`
   alignas(128) FlightLog log;
   alignas(128) i32 scratch[kScratchWords];  // the planner's
@@ -119,11 +120,14 @@ FERRY_HD Status status_of(const Ledger& route, const Lane& lane) {
   return route.stamp() == 0 ? Status::failed_route : by_era;
 }
 
+// So many leave a dispatch a crew that only plans, and give each slice of a combine's lone token its own.
+inline constexpr i32 kCrewsOfASmallCall = 8;
+
 // The part of a call that one launch runs. A plain call is one launch with `open` and `exchange`.
 struct Steps {
   bool open = false;      // plan, publish the header, and send if the header says `ahead`
-  bool tally = false;     // compare the headers and tell the host the counts
   bool exchange = false;  // compare the headers, move the rows and end the call
+  bool tally = false;     // in that, tell the host the counts, and stop there unless its outputs suit them
 };
 
 struct Call {
@@ -159,7 +163,7 @@ struct DispatchCall : Call {
   i32* expert_ends = nullptr;
   i32* expert_load = nullptr;
   Output all_rank_ends;
-  i32 max_tokens = 0;  // the route's
+  i32 max_tokens = 0;  // the route's, if the host knows it
 
   i32 out_row_count = 0;
   bool zero_padding = false;

@@ -71,9 +71,8 @@ FERRY_HD bool open(Crew& crew, const DispatchCall& call, const Frame& frame) {
 }
 
 // Learns where a rank wants its rows. Senders that go ahead are at work by now, and have no use for it.
-FERRY_HD void take_offer(const DispatchCall& call, const Frame& frame, i32 rank) {
+FERRY_HD void take_offer(const DispatchCall& call, const Frame& frame, i32 rank, const Offer& offer) {
   const bool own = rank == frame.lane.rank;
-  const Offer offer = frame.offer(rank);
   Peer& peer = frame.peers[rank];
   peer.row_stride = offer.row_stride;
   peer.slab_rows = offer.slab_rows;
@@ -81,11 +80,6 @@ FERRY_HD void take_offer(const DispatchCall& call, const Frame& frame, i32 rank)
   // A rank can always write its own output in place.
   peer.way_out = way_with(frame.is_remote(rank), own || offer.in_pool());
   if (peer.way_out == Way::direct) peer.rows = own ? call.out_rows.data : peer.pool + offer.pool_offset;
-}
-
-// Its host had yet to size its outputs when it published its header.
-FERRY_HD bool offer_follows(const Frame& frame, i32 rank) {
-  return frame.present(rank) && frame.header(rank).offer_follows;
 }
 
 FERRY_HD Duty closing_duty(const DispatchCall& call, bool relayed) {
@@ -103,44 +97,54 @@ FERRY_HD void read_letters(Clerks& clerks, const DispatchCall& call, const Frame
     peer.queue.tokens = tokens_from(call, frame, rank);
     if (!call.header.ahead) peer.messages_out = frame.counts(me).tokens_to(rank);
   }
-  for (const i32 rank : by_rank(clerks, frame.lane, 3)) {
-    if (!offer_follows(frame, rank)) take_offer(call, frame, rank);
-  }
+  for (const i32 rank : by_rank(clerks, frame.lane, 3)) take_offer(call, frame, rank, frame.offer(rank));
 }
 
 // Compares the headers, and deals out the messages that they announce.
 template <class Clerks, class Crew>
 FERRY_HD Agreement agree(Clerks& clerks, const Crew& crew, const DispatchCall& call, const Frame& frame) {
-  if (call.steps.exchange && call.header.offer_follows && frame.leads)
-    publish_offer(clerks, frame, call.offer);
+  if (call.header.host_waits && !call.steps.tally && frame.leads) publish_offer(clerks, frame, call.offer);
   const Shape shape = call.fresh() ? call.header.shape : header_along(call).shape;
   const Outcome outcome = compare_headers(clerks, frame, shape, call.waits, [&] {
     add_up_counts(clerks, call, frame);
-    if (call.steps.exchange) read_letters(clerks, call, frame);
+    read_letters(clerks, call, frame);
   });
-  if (outcome != Outcome::ok || !call.steps.exchange) return {outcome};
+  if (outcome != Outcome::ok) return {outcome};
 
   const bool relayed = take_up_relays(clerks, call, frame, crew.staff(Duty::all).relays);
   deal_own_streams(clerks, frame, crew.staff(closing_duty(call, relayed)).receivers, call.format.pieces());
   return {Outcome::ok, relayed};
 }
 
+// Finds the ranks whose hosts have yet to make their outputs, and returns whether there are any. A barrier.
+template <class Crew>
+FERRY_HD bool offers_follow(Crew& crew, const DispatchCall& call, const Frame& frame) {
+  bool some = false;
+  for (const i32 rank : by_rank(crew, frame.lane)) {
+    const bool waits = frame.present(rank) && frame.header(rank).host_waits;
+    some |= frame.peers[rank].offer_follows =
+        waits && !frame.offer(rank).suits(rows_needed(call, frame, rank));
+  }
+  return crew.any(some);
+}
+
+// Once the rows have been placed. If not, a later launch ends the call.
+FERRY_HD bool moves_rows(const DispatchCall& call, const Frame& frame) {
+  return call.steps.exchange && !(call.steps.tally && frame.peers[frame.lane.rank].offer_follows);
+}
+
 template <class Crew>
 FERRY_HD Outcome await_offers(Crew& crew, const DispatchCall& call, const Frame& frame) {
-  const auto follows = [&](i32 rank) { return offer_follows(frame, rank); };
-  bool some = false;
-  for (const i32 rank : by_rank(crew, frame.lane)) some |= follows(rank);
-  if (!crew.any(some)) return Outcome::ok;
-
+  const auto follows = [&](i32 rank) { return frame.peers[rank].offer_follows; };
   if (!await_ranks(crew, frame, Milestone::offered, frame.sequence, FERRY_WAIT_FOR(offer), follows) ||
       forsaken(crew, frame, FERRY_WAIT_FOR(company), follows)) {
     return Outcome::halted;
   }
   for (const i32 rank : by_rank(crew, frame.lane)) {
-    if (follows(rank)) take_offer(call, frame, rank);
+    if (follows(rank)) take_offer(call, frame, rank, frame.late_offer(rank));
   }
   const bool withdrawn = refuse_if(
-      crew, frame, [&](i32 rank) { return frame.offer(rank).withdrawn; },
+      crew, frame, [&](i32 rank) { return follows(rank) && frame.late_offer(rank).withdrawn; },
       [&](i32 rank, Report& report) { describe_reason(frame, rank, report); });
   return withdrawn ? Outcome::refused : Outcome::ok;
 }
@@ -148,19 +152,23 @@ FERRY_HD Outcome await_offers(Crew& crew, const DispatchCall& call, const Frame&
 // Works out where each expert's rows start, and waits for the offers that follow their headers.
 template <class Clerks>
 FERRY_HD Outcome place_rows(Clerks& clerks, const DispatchCall& call, const Frame& frame) {
+  if (clerks.thread() == 0) *frame.strides = {call.out_scales.scales.column_stride, call.max_tokens};
   line_up_experts(clerks, call, frame);
   clerks.sync();
   if (refuse_overflow(clerks, call, frame) || refuse_nonsense(clerks, call, frame)) return Outcome::refused;
-  if (call.steps.exchange) return await_offers(clerks, call, frame);
-  if (frame.leads) post_tally(clerks, call, frame);
-  return Outcome::ok;
+  if (call.steps.tally) [[unlikely]] {
+    if (clerks.thread() == 0) *frame.strides = strides_by_counts(call, frame);
+    if (frame.leads) post_tally(clerks, call, frame);
+  }
+  if (!offers_follow(clerks, call, frame) || !moves_rows(call, frame)) return Outcome::ok;
+  return await_offers(clerks, call, frame);
 }
 
 // While the clerks place the rows, the other receivers take in their first messages.
 template <class Crew>
 FERRY_HD Outcome run_steps(Crew& crew, const DispatchCall& call, const Frame& frame) {
   if (call.steps.open ? !open(crew, call, frame) : halted(crew, frame.lane)) return Outcome::halted;
-  if ((!call.steps.tally && !call.steps.exchange) || crew.only_sends()) return Outcome::ok;
+  if (!call.steps.exchange || crew.only_sends()) return Outcome::ok;
   crew.by_clerks(call, [&](auto& clerks) {
     Agreement found = agree(clerks, crew, call, frame);
     crew.tell(News::queues, found);
@@ -168,8 +176,10 @@ FERRY_HD Outcome run_steps(Crew& crew, const DispatchCall& call, const Frame& fr
     crew.tell(News::rows, found);
   });
   const auto [outcome, relayed] = crew.hear(News::queues);
-  if (outcome == Outcome::ok && call.steps.exchange) {
-    const auto has_places = [&] { return crew.hear(News::rows).outcome == Outcome::ok; };
+  if (outcome == Outcome::ok) {
+    const auto has_places = [&] {
+      return crew.hear(News::rows).outcome == Outcome::ok && moves_rows(call, frame);
+    };
     crew.by_clerks(call, [&](auto& clerks) {
       if (has_places()) do_paperwork(clerks, call, frame);
     });
@@ -191,8 +201,9 @@ FERRY_HD void run(Crew& crew, const DispatchCall& call) {
   if (outcome != Outcome::ok) [[unlikely]]
     spoil(crew, call);
   if (outcome == Outcome::halted) return abandon(crew, frame);
-  if (frame.lane.masks() && call.steps.exchange && outcome == Outcome::ok) void_lost_rows(crew, call, frame);
-  if (call.steps.exchange || outcome == Outcome::refused) finish(crew, frame, outcome);
+  if (outcome == Outcome::ok && !moves_rows(call, frame)) return;
+  if (outcome == Outcome::ok && frame.lane.masks()) void_lost_rows(crew, call, frame);
+  finish(crew, frame, outcome);
 }
 
 }  // namespace ferry::core

@@ -19,11 +19,11 @@ FERRY_HD void label_unused(Share share, const DispatchCall& call, i32 first, i32
     label(call, first * columns + static_cast<i32>(i), -1, 0);
 }
 
-FERRY_HD void zero_rows(Share share, const DispatchCall& call, i32 first, i32 end) {
+FERRY_HD void zero_rows(Share share, const DispatchCall& call, const Frame& frame, i32 first, i32 end) {
   const Shape& shape = call.header.shape;
   fill(share, call.out_rows.address(first), byte{0}, (end - first) * call.out_rows.row_stride);
   for (const i32 row : share.of(shape.scales > 0 ? end - first : 0)) {
-    const Output scales = call.out_scales.of_row(first + row);
+    const Output scales{call.out_scales.of_row(first + row).data, 0, frame.strides->scale_column};
     with_word(shape.scale_size, [&]<class Word>(Word) {
       for (const i32 i : below(shape.scales)) scales.at<Word>(0, i) = 0;
     });
@@ -90,7 +90,7 @@ FERRY_HD void do_paperwork(const Clerks& clerks, const DispatchCall& call, const
     i32 rows = call.alignment.round_up(frame.totals[expert]);
     if (shape.layout == Layout::slabs) rows = std::min(rows, call.offer.slab_rows);
     label_unused(in_warp, call, start + frame.totals[expert], start + rows);
-    if (call.zero_padding) zero_rows(in_warp, call, start + frame.totals[expert], start + rows);
+    if (call.zero_padding) zero_rows(in_warp, call, frame, start + frame.totals[expert], start + rows);
   }
   if (shape.layout != Layout::slabs) {
     const i32 used = shape.layout == Layout::compact ? frame.tokens_received() : frame.needs[me];
@@ -113,11 +113,11 @@ FERRY_HD void void_rows_of(Crew& crew, const DispatchCall& call, const Frame& fr
         compact ? peer.ledger.first_here : first_row(call, frame, me, seat) + picks_below(frame, seat, lost);
     const i32 end = first + (compact ? peer.ledger.tokens_from : peer.picks[seat]);
     label_unused(among_threads(crew), call, first, end);
-    zero_rows(among_threads(crew), call, first, end);
+    zero_rows(among_threads(crew), call, frame, first, end);
   }
   for (const i32 place : by_thread(crew, call.fresh() ? peer.ledger.tokens_from : 0)) {
     const i32 token = peer.ledger.first_here + place;
-    call.origins.at<i32>(token, kSourceToken) = lost * call.max_tokens;
+    call.origins.at<i32>(token, kSourceToken) = lost * frame.strides->source_rank;
     call.origins.at<i32>(token, kFirstInRank) = 0;
     for (const i32 k : below(shape.picks)) call.origins.at<i32>(token, kFirstRow + k) = -1;
   }
@@ -131,6 +131,14 @@ FERRY_HD void void_lost_rows(Crew& crew, const DispatchCall& call, const Frame& 
   }
 }
 
+// For a launch whose host has not seen the counts.
+FERRY_HD Strides strides_by_counts(const DispatchCall& call, const Frame& frame) {
+  const bool by_column = call.out_scales.order == ScaleOrder::column_major;
+  const i64 column = ScaleOutput::column_length(rows_needed(call, frame, frame.lane.rank));
+  return {by_column ? column * call.header.shape.scale_size : call.out_scales.scales.column_stride,
+          call.max_tokens > 0 ? call.max_tokens : frame.header(busiest_rank(frame)).tokens};
+}
+
 // One crew tells the host how large the outputs must be.
 template <class Crew>
 FERRY_HD void post_tally(Crew& crew, const DispatchCall& call, const Frame& frame) {
@@ -141,7 +149,7 @@ FERRY_HD void post_tally(Crew& crew, const DispatchCall& call, const Frame& fram
   crew.sync();
   if (crew.thread() != 0) return;
   tally.tokens = frame.tokens_received();
-  tally.max_tokens = frame.header(busiest_rank(frame)).tokens;
+  tally.max_tokens = frame.strides->source_rank;
   store_release(tally.agreed, 1U);
 }
 

@@ -17,6 +17,16 @@ FERRY_HD void fetch_piece(Mover& mover, const DispatchCall& call, Item item) {
   mover.fetch(call.rows.address(item.token) + source.first, source.size);
 }
 
+FERRY_HD Cast cast_of(const DispatchCall& call, byte* note, i32 elements, float largest) {
+  const Shape& shape = call.header.shape;
+  return {elements,
+          shape.type,
+          shape.quantization,
+          Note<byte>{note, shape.picks}.scales<byte>(),
+          largest,
+          call.global_scale ? call.global_scale.at<float>(0) : 1};
+}
+
 // Quantizes the piece that has been taken in, and leaves its scales in the note.
 template <class Mover>
 FERRY_HD void quantize_piece(Mover& mover, const DispatchCall& call, Item item) {
@@ -31,9 +41,7 @@ FERRY_HD void quantize_piece(Mover& mover, const DispatchCall& call, Item item) 
     fetch_piece(mover, call, {piece, item.token});
     mover.await();
   }
-  mover.cast({call.format.columns_of(item.piece), shape.type, shape.quantization,
-              Note<byte>{mover.note(), shape.picks}.scales<byte>(), largest,
-              call.global_scale ? call.global_scale.at<float>(0) : 1});
+  mover.cast(cast_of(call, mover.note(), call.format.columns_of(item.piece), largest));
 }
 
 // Token side: reads each token once, and writes it once to every rank that it picks.
@@ -71,11 +79,11 @@ class Scatter {
     mover.await();
     const i32 bytes = call_.format.bytes_of(item.piece).size;
     const i32 scale_bytes = call_.format.scales_of(item.piece).size * call_.header.shape.scale_size;
-    if (!walk_.last()) prefetch(walk_.upcoming());
+    walk_.advance(agent_);
+    if (!done()) prefetch(walk_.item());
     mover.store(legs_.data(), legs_.size(), bytes, call_.format.note_bytes());
     legs_.hold(call_.format, bytes, scale_bytes);
     loaded_ = listed_ = false;
-    walk_.advance();
     return true;
   }
 
@@ -98,14 +106,16 @@ class Scatter {
   FERRY_HD void load(Item item) {
     const Shape& shape = call_.header.shape;
     auto& mover = agent_.mover();
-    fetch_piece(mover, call_, item);
+    const bool primed = std::exchange(primed_, false);
+    if (!primed) fetch_piece(mover, call_, item);
+    walk_.claim(agent_, frame_.lane.state->claimed);
     if (agent_.lane() == 0) note().head() = {item.token};
     if (agent_.lane() < shape.picks) {
       if (has_plan_) agent_.fetch_word(call_.picks_of(item.token) + agent_.lane());
       if (shape.weights) agent_.fetch_word(call_.weights.address(item.token, agent_.lane()));
     }
     if (call_.scales) note_scales(item.token, call_.format.scales_of(item.piece));
-    if (!shape.quantization) return;
+    if (!shape.quantization || primed) return;
     mover.await();
     quantize_piece(mover, call_, item);
   }
@@ -166,8 +176,9 @@ class Scatter {
   Agent& agent_;
   const DispatchCall& call_;
   const Frame& frame_;
-  TokenWalk walk_;
+  ClaimingWalk walk_;
   Deliveries<Agent> legs_;
+  bool primed_ = agent_.primed();
   bool loaded_ = false;
   bool listed_ = false;
   // Rows that go ahead do not wait for the header, so the other crews hear of the plan from crew 0.
@@ -261,7 +272,8 @@ class Unpack {
           places[place].note = call_.out_scales.of_row(row).address(0, first_scale);
           places[place].reuse = Reuse::none;
           if (place > 0 || item.piece > 0 || !call_.fresh()) return;
-          call_.origins.at<i32>(token, kSourceToken) = source * call_.max_tokens + note.head().token;
+          call_.origins.at<i32>(token, kSourceToken) =
+              source * frame_.strides->source_rank + note.head().token;
           call_.origins.at<i32>(token, kFirstInRank) = note.picks()[k].in_rank;
         });
     agent_.sync();
@@ -295,8 +307,8 @@ class Unpack {
     const Format::Span scales = call_.format.scales_of(piece);
     const i32 size = call_.header.shape.scale_size;
     for (const i32 place : below(scales.size > 0 ? count : 0)) {
-      copy_words(agent_, {note.scales<byte>(), 0, size},
-                 {places[place].note, 0, call_.out_scales.scales.column_stride}, scales.size, size);
+      copy_words<Reuse::soon>(agent_, {note.scales<byte>(), 0, size},
+                              {places[place].note, 0, frame_.strides->scale_column}, scales.size, size);
     }
   }
 

@@ -4,7 +4,6 @@
 //   thread(), threads()   the caller's place in the crew, and its size
 //   block(), blocks()     the crew's place in the grid, and its size
 //   sync(), any(bool)     barriers of the crew, which order its memory accesses
-//   scan(values, n)       an exclusive prefix sum in place, between barriers of its own
 //   count(word, n)        adds to a word of its tables, atomically
 //   by_clerks(call, job)  some of its threads run `job(clerks)`, where the calls above mean only them
 //   only_sends()          this thread has no work in the call but the rows that go ahead
@@ -30,6 +29,7 @@
 //   credit(flag, value)   a store that is ordered after their reads
 // It also has an `Idler`, `kStepsATurn`, the arrays of `desk()`, and
 //   batch()             the pieces that it may send behind one fence
+//   primed()            its mover starts out with the piece of its first item, already cast
 //   kReadBack           the `Reuse` of an output row that its receiver will copy to further rows
 //   meter(counter, n)   adds to a counter of traffic, by the end of `work`
 // Its `mover()` holds one piece of a row at a time:
@@ -84,11 +84,19 @@ struct alignas(Letter) Peer {
   Way way_out;
   bool absent;  // masked before its header was taken
   bool remote;
-  bool ready;  // at the first look, it was done with the places that this call writes
+  bool ready;          // at the first look, it was done with the places that this call writes
+  bool offer_follows;  // dispatch: its host has yet to make outputs that suit the counts
+};
+
+// What the outputs of a dispatch depend on, and a host that waits for its counts does not know yet.
+struct alignas(Peer) Strides {
+  i64 scale_column;
+  i32 source_rank;  // in `kSourceToken`
 };
 
 // A crew's own memory.
 struct Tables {
+  Strides* strides;
   Peer* peers;
   byte* letters;     // copies, which save a trip to the inbox for each thing that is looked up
   i32 letter_bytes;  // 0: there is no room for them
@@ -98,7 +106,8 @@ struct Tables {
   i32* totals;       // dispatch: the picks of each local expert
 
   FERRY_HD Tables(byte* memory, i32 ranks, i32 experts)
-      : peers(reinterpret_cast<Peer*>(memory)),
+      : strides(reinterpret_cast<Strides*>(memory)),
+        peers(reinterpret_cast<Peer*>(strides + 1)),
         letters(reinterpret_cast<byte*>(peers + ranks)),
         letter_bytes(bytes_of_copy(ranks, experts)),
         starts(reinterpret_cast<i32*>(copy_of_letter(ranks))),
@@ -112,7 +121,7 @@ struct Tables {
   }
 
   static constexpr i32 bytes(i32 ranks, i32 experts, i32 local_experts) {
-    return round_up(ranks * (i32{sizeof(Peer)} + bytes_of_copy(ranks, experts)) +
+    return round_up(i32{sizeof(Strides)} + ranks * (i32{sizeof(Peer)} + bytes_of_copy(ranks, experts)) +
                         (2 * experts + ranks + local_experts) * i32{sizeof(i32)},
                     128);
   }
@@ -171,8 +180,10 @@ struct Frame : Tables, Site {
   [[nodiscard]] FERRY_HD Counts counts(i32 rank) const { return letter(rank).counts(lane.ranks); }
   // A masked rank may be writing its own at this moment.
   [[nodiscard]] FERRY_HD Offer offer(i32 rank) const {
-    if (is_masked(lane, rank)) return {};
-    return header(rank).offer_follows ? notice(rank).late_offer : letter(rank).offer;
+    return is_masked(lane, rank) ? Offer{} : letter(rank).offer;
+  }
+  [[nodiscard]] FERRY_HD Offer late_offer(i32 rank) const {
+    return is_masked(lane, rank) ? Offer{} : notice(rank).late_offer;
   }
   [[nodiscard]] FERRY_HD i32 tokens_received() const {
     return static_cast<i32>(peers[lane.ranks - 1].ledger.end_here());

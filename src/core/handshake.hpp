@@ -345,7 +345,7 @@ FERRY_HD std::optional<Outcome> leave(Crew& crew, const Frame& frame, Outcome ow
     left = add_acq_rel(state.left, 1U) + 1;
   }
   const bool last = (left & ~LaneState::kGaveUp) == static_cast<u32>(crew.blocks());
-  if (last) state.left = state.counted = state.planned = 0;
+  if (last) state.left = state.counted = state.planned = state.claimed = 0;
   if (!crew.any(last)) return std::nullopt;
   return crew.any((left & LaneState::kGaveUp) != 0) ? Outcome::halted : own;
 }

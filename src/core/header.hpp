@@ -60,11 +60,11 @@ inline constexpr i32 kUnbounded = INT32_MAX;
 struct alignas(16) Header {
   Shape shape;
   Status status = Status::ok;
-  bool ahead = false;          // this rank has staged its whole batch, or is about to, without waiting
-  bool offer_follows = false;  // the host has yet to size the output
-  bool relays : 1 = false;     // it goes once a node, if all the others do
-  bool light : 1 = false;      // it is ahead, in half of each ring: see `WindowLayout`
-  bool wide : 1 = false;       // if it streams, that is by `Way::wide`
+  bool ahead = false;       // this rank has staged its whole batch, or is about to, without waiting
+  bool host_waits = false;  // for the counts: another offer follows, unless the letter's suits them
+  bool relays : 1 = false;  // it goes once a node, if all the others do
+  bool light : 1 = false;   // it is ahead, in half of each ring: see `WindowLayout`
+  bool wide : 1 = false;    // if it streams, that is by `Way::wide`
   i32 tokens = 0;
   i32 max_tokens = kUnbounded;
   i32 max_rows = kUnbounded;  // of the output, or of a slab
@@ -85,8 +85,13 @@ struct alignas(16) Offer {
   i64 pool_offset = kStaged;
   i64 row_stride = 0;
   i32 slab_rows = 0;
+  i32 expected_rows = 0;   // of an output that the host has made before it knows the counts
   bool withdrawn = false;  // the host could not make the output, and wrote the reason out
 
+  // The caller keeps all of the memory, so most of it must be used.
+  [[nodiscard]] FERRY_HD bool suits(i64 rows) const {
+    return rows > 0 && rows <= expected_rows && 4 * rows >= 3 * i64{expected_rows};
+  }
   [[nodiscard]] FERRY_HD bool in_pool() const { return pool_offset != kStaged; }
 };
 

@@ -93,7 +93,7 @@ struct Loss {
 struct Tally {
   u32 agreed;  // released last
   i32 tokens;
-  i32 max_tokens;
+  i32 max_tokens;  // the route's
   i32 expert_counts[kMaxExperts];
 };
 

@@ -8,7 +8,7 @@
 
 #include "core/divisor.hpp"
 #include "core/loops.hpp"
-#include "ferry/array.hpp"
+#include "ferry/dispatch.hpp"
 
 namespace ferry::core {
 
@@ -133,14 +133,17 @@ struct ScaleOutput {
 
   Output scales;                  // tiled: the row stride is that of whole tiles
   Divisor slab_rows{UINT32_MAX};  // one run
-  bool tiled = false;
+  ScaleOrder order = ScaleOrder::row_major;
   i64 slab_stride = 0;
+
+  // Of column-major scales. A tensor map takes multiples of 16 bytes.
+  FERRY_HD static i64 column_length(i64 rows) { return round_up<i64>(rows, 4); }
 
   [[nodiscard]] FERRY_HD Output of_row(u32 row) const {
     const auto [slab, place] = slab_rows.divide(row);
-    byte* const first =
-        tiled ? scales.address(place / kTileRows) + (place % 32 * 4 + place / 32 % 4) * sizeof(u32)
-              : scales.address(place);
+    byte* const first = order == ScaleOrder::tiled ? scales.address(place / kTileRows) +
+                                                         (place % 32 * 4 + place / 32 % 4) * sizeof(u32)
+                                                   : scales.address(place);
     return {first + slab * slab_stride, 0, scales.column_stride};
   }
 };

@@ -1,7 +1,8 @@
 // Gives each pick its row in its expert's group, and each row its label.
 //
 // Each crew takes a stretch of the picks, and none waits for another. It learns of the picks before its own
-// from the tallies of an earlier launch, or else counts them by itself.
+// from the tallies of an earlier launch, or else counts them by itself. A crew also supplies
+// `scan(values, n)`: an exclusive prefix sum in place, between barriers of its own.
 #pragma once
 
 #include "core/permute_call.hpp"

@@ -110,6 +110,17 @@ FERRY_HD T add_relaxed(T& word, T value) {
 #endif
 }
 
+// Adds 1 to a count below 2^31. A GPU's compiler would share a plain addition among the lanes of a warp,
+// which then waits for the result at once.
+FERRY_HD u32 take_ticket(u32& word) {
+#ifdef __CUDA_ARCH__
+  __builtin_assume(__isGlobal(&word));
+  return atomicInc(&word, INT32_MAX);
+#else
+  return add_relaxed(word, 1U);
+#endif
+}
+
 template <class T>
 FERRY_HD T add_acq_rel(T& word, T value) {
   return AtomicRef<T, Scope::rank>(word).fetch_add(value, atomics::memory_order_acq_rel);

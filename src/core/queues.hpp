@@ -37,6 +37,32 @@ class TokenWalk {
   u32 next_, stride_, tokens_, end_;
 };
 
+// The same walk, but after its first item an agent takes whichever is next. So a slow one holds up no other.
+class ClaimingWalk {
+ public:
+  FERRY_HD ClaimingWalk(Post post, i32 tokens, i32 pieces)
+      : next_(post.index), agents_(post.count), tokens_(tokens), end_(static_cast<u32>(tokens) * pieces) {}
+
+  [[nodiscard]] FERRY_HD bool done() const { return next_ >= end_; }
+  [[nodiscard]] FERRY_HD Item item() const { return item_at(next_, tokens_); }
+
+  // Once before each `advance`. Only that waits for the answer.
+  template <class Agent>
+  FERRY_HD void claim(const Agent& agent, u32& claimed) {
+    const bool contested = agents_ > 1 && end_ > agents_;
+    ticket_ = contested && agent.lane() == 0 ? take_ticket(claimed) : next_;
+  }
+
+  template <class Agent>
+  FERRY_HD void advance(const Agent& agent) {
+    next_ = agents_ + static_cast<u32>(agent.common(static_cast<i32>(ticket_)));
+  }
+
+ private:
+  u32 next_, agents_, tokens_, end_;
+  u32 ticket_ = 0;
+};
+
 // Queues are dealt out as *streams*: every n-th token of one peer. With enough agents, each has one stream.
 FERRY_HD constexpr i32 streams_an_agent(i32 ranks, i32 agents) {
   return FERRY_IS_LEAN || agents >= 2 * ranks ? 1 : ceil_div(2 * ranks, agents);

@@ -72,7 +72,7 @@ class WindowLayout {
   // In this order, so that whatever a rank announces is one run of bytes.
   struct Notice {
     Reason reason;
-    Offer late_offer;  // if the header says that it follows
+    Offer late_offer;  // see `Header::host_waits`
     Letter letter;
   };
 

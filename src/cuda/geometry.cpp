@@ -60,15 +60,6 @@ void thin_out(Teams& teams, const core::Call& call, i32 blocks, i32 most) {
   teams.count = std::min(teams.count, ceil_div(std::max(most, 2 * call.lane.ranks), blocks));
 }
 
-// So many leave a dispatch a block that only plans, and give each slice of a combine's lone token its own.
-constexpr i32 kBlocksForASmallCall = 8;
-
-// `tokens` bounds a rank's own, and those that it receives.
-i32 sms_for_tokens(const core::Call& call, i64 tokens, i32 allowed) {
-  const i64 messages = tokens * call.format.pieces();
-  return static_cast<i32>(std::min<i64>(std::max<i64>(messages, kBlocksForASmallCall), allowed));
-}
-
 // How many times too few the blocks are to fill the link, up to 4. Their teams' latencies then set the pace,
 // and otherwise how soon a ring's slots come free.
 i32 shortage(Resources resources) { return std::clamp(resources.filling_blocks / resources.blocks, 1, 4); }
@@ -147,6 +138,13 @@ bool may_overlap(const core::Call& call) {
   return call.header.ahead && call.steps.open && call.steps.exchange;
 }
 
+// A part of a row must make whole words of scales, from nothing but its own elements.
+bool casts_in_parts(const core::DispatchCall& call) {
+  const core::Shape& shape = call.header.shape;
+  const i32 word_covers = shape.quantization.group * shape.quantization.scales_a_word();
+  return word_covers > 0 && shape.columns % word_covers == 0 && call.format.pieces() == 1;
+}
+
 // A dispatch's teams are single warps, each with a buffer for one piece.
 class DispatchTeams {
  public:
@@ -155,7 +153,8 @@ class DispatchTeams {
         blocks_(resources.blocks),
         pace_(pace_of(call, resources)),
         // A block that plans alone sends nothing, where the others can load their first pieces meanwhile.
-        first_block_(call.fresh() && call.header.ahead && plan_blocks == 1 && blocks_ >= kBlocksForASmallCall
+        first_block_(call.fresh() && call.header.ahead && plan_blocks == 1 &&
+                             blocks_ >= core::kCrewsOfASmallCall
                          ? 1
                          : 0) {}
 
@@ -287,22 +286,14 @@ class CombineTeams {
 
 }  // namespace
 
-i32 sms_for(const core::DispatchCall& call, i32 allowed) {
-  // Padding to clear may be far more than the rows.
-  return call.zero_padding ? allowed
-                           : sms_for_tokens(call, i64{call.lane.ranks} * call.header.max_tokens, allowed);
-}
-
-i32 sms_for(const core::CombineCall& call, i32 allowed) {
-  return sms_for_tokens(call, std::max(call.header.tokens, call.most_received), allowed);
-}
-
 Geometry geometry_of(const core::DispatchCall& call, Resources resources) {
   Geometry geometry = base_of(call, resources);
   size_planning(geometry, call, resources);
   const Room room{geometry.shared_bytes - geometry.table_bytes, resources.warps};
   const DispatchTeams teams(call, resources, geometry.plan_blocks);
   const Teams senders = shift_of(geometry, Duty::send).senders = teams.senders(room);
+  geometry.primes = casts_in_parts(call) && 2 * senders.count <= room.warps;
+  if (geometry.primes) geometry.parts = core::Divisor(ceil_div(call.header.shape.columns, kPartElements));
   const Shift both = shift_of(geometry, Duty::both) = teams.both(room);
   // A few senders that go ahead keep their warps and memory, so that the receivers need not wait for them.
   const bool few = senders.count == both.senders.count && senders.count <= room.warps / 4;

@@ -52,8 +52,8 @@ bool starts_early(const core::BareCall& /*call*/) { return false; }
 // Two neighboring SMs share an instruction cache, which holds the loops of one kernel and not of two. But
 // pairs crowd into a few parts of the chip, where each SM can write less. So the blocks of a small grid go
 // singly, and spread.
-bool gains_from_pairs(i32 sms, const backend::Target& target) {
-  return sms > 1 && 2 * sms > target.filling_sms;
+bool gains_from_pairs(const backend::Target& target) {
+  return target.sms > 1 && 2 * target.sms > target.filling_sms;
 }
 
 struct Plan {
@@ -146,10 +146,9 @@ Launcher::Launcher(const cudaDeviceProp& properties, bool force_vector_copies)
 
 void Launcher::launch(backend::AnyCall call, const backend::Target& target) const {
   const auto launch = [&](const auto* which) {
-    const i32 sms = sms_for(*which, target.sms);
-    const bool in_pairs = has_clusters_ && gains_from_pairs(sms, target);
+    const bool in_pairs = has_clusters_ && gains_from_pairs(target);
     // An odd block out could leave another rank's last pair without room.
-    const i32 blocks = in_pairs ? sms / 2 * 2 : sms;
+    const i32 blocks = in_pairs ? target.sms / 2 * 2 : target.sms;
     const Geometry geometry =
         geometry_of(*which, {blocks, target.filling_sms, shared_bytes_, kCallThreads / kWarp});
     const Kernel kernel = kernel_for(*which, hopper_, is_lean(*which, geometry, blocks));

@@ -1,18 +1,40 @@
 // The permutes: a kernel that numbers picks, one that moves rows, and one that does both.
 #include "core/permute.hpp"
 #include "core/places.hpp"
-#include "cuda/crew.cuh"
 #include "cuda/porter.cuh"
+#include "cuda/threads.cuh"
 
 namespace ferry::gpu {
 namespace {
 
+// The crew of a `Placer`.
+struct Block : Threads<kPlacerThreads> {
+  __device__ static void scan(i32* values, i32 count) {
+    constexpr i32 kWarps = kPlacerThreads / kWarp;
+    __shared__ u32 totals[kWarps];
+    const i32 warp = thread() / kWarp;
+    sync();
+    u32 carried = 0;
+    for (const i32 base : core::Indices(0, count, kPlacerThreads)) {
+      const i32 i = base + thread();
+      const u32 value = i < count ? values[i] : 0;
+      u32 before = Warp::total_below(value);
+      if (lane_id() == kWarp - 1) totals[warp] = before + value;
+      sync();
+      const u32 total = lane_id() < kWarps ? totals[lane_id()] : 0;
+      before += carried + Warp::total(lane_id() < warp ? total : 0);
+      carried += Warp::total(total);
+      if (i < count) values[i] = static_cast<i32>(before);
+      sync();
+    }
+  }
+};
+
 // It leaves most of an SM to the next kernel, which starts to read meanwhile.
 template <class Call>
-__global__ void __launch_bounds__(kPlacerThreads, 3)
-    number(const __grid_constant__ Call call, const __grid_constant__ Geometry geometry) {
-  ptx::release_next_kernel();
-  Crew<kPlacerThreads, false> crew(geometry);
+__global__ void __launch_bounds__(kPlacerThreads, 3) number(const __grid_constant__ Call call) {
+  Block::release_next_launch();
+  Block crew;
   core::run(crew, call);
 }
 
@@ -21,8 +43,7 @@ __global__ void __launch_bounds__(kPlacerThreads, 3)
 __global__ void __launch_bounds__(kPlacerThreads, 1)
     scatter_at_once(const __grid_constant__ core::ScatterCall call,
                     const __grid_constant__ Geometry geometry) {
-  using Block = Crew<kPlacerThreads, false>;
-  Block crew(geometry);
+  Block crew;
   Porter<Vectors> porter(nullptr);
   const u32 pieces = ceil_div<u32>(call.row_bytes, kPieceBytes);
   const u32 warp = threadIdx.x / kWarp;

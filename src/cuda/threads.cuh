@@ -32,26 +32,13 @@ class Threads {
     return ptx::any_in_team(kFirst == 0 ? 0 : kClerksBarrier, kThreads, yes);
   }
 
-  // CUB's scan of a block takes all of its threads.
-  __device__ static void scan(i32* values, i32 count) {
-    constexpr i32 kWarps = kThreads / kWarp;
-    __shared__ u32 totals[kWarps];
-    const i32 warp = thread() / kWarp;
-    sync();
-    u32 carried = 0;
-    for (const i32 base : core::Indices(0, count, kThreads)) {
-      const i32 i = base + thread();
-      const u32 value = i < count ? values[i] : 0;
-      u32 before = Warp::total_below(value);
-      if (lane_id() == kWarp - 1) totals[warp] = before + value;
-      sync();
-      const u32 total = lane_id() < kWarps ? totals[lane_id()] : 0;
-      before += carried + Warp::total(lane_id() < warp ? total : 0);
-      carried += Warp::total(total);
-      if (i < count) values[i] = static_cast<i32>(before);
-      sync();
-    }
+  __device__ static byte* tables() {
+    extern __shared__ __align__(kBufferAlignment) byte shared_memory[];
+    return shared_memory;
   }
+
+  __device__ static void await_launch_before() { ptx::wait_for_last_kernel(); }
+  __device__ static void release_next_launch() { ptx::release_next_kernel(); }
 
   __device__ static void count(i32& word, i32 more = 1) { atomicAdd_block(&word, more); }
 };

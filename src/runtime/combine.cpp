@@ -62,7 +62,6 @@ i64 fair_share(const Route& route) {
 }
 
 void choose_slices(core::CombineCall& call, i32 sms) {
-  constexpr i32 kMostGatherers = 8;  // for all tokens together: the SMs that even the smallest call gets
   constexpr i32 kLeastBytes = 1024;
   const core::Format& format = call.format;
   const core::Shape& shape = call.header.shape;
@@ -72,7 +71,7 @@ void choose_slices(core::CombineCall& call, i32 sms) {
       i64{tokens} * (shape.each_row ? shape.picks : 1) <=
       std::min(format.ring(core::Way::streamed).slots.value(), format.ring(core::Way::direct).slots.value());
   const i32 wanted =
-      one_lap && format.pieces() == 1 ? std::min(sms, kMostGatherers) / std::max(tokens, 1) : 1;
+      one_lap && format.pieces() == 1 ? std::min(sms, core::kCrewsOfASmallCall) / std::max(tokens, 1) : 1;
   const i32 share = ceil_div(format.piece_bytes(), std::max(wanted, 1));
   call.slice_bytes = round_up<i32>(std::max(share, kLeastBytes), core::WindowLayout::kLine);
   call.slices = core::Divisor(ceil_div(format.piece_bytes(), call.slice_bytes));
@@ -100,13 +99,13 @@ Pending combine(Engine& engine, const ExpertRows& rows, const Route& route, cons
   call.lane = turn.lane();
   return turn.take([&] {
     check_route(engine, route);
-    const i32 sms = turn.choose_sms(route.sms);
+    turn.choose_sms(route.sms);
     follow(call, route);
     call.waits = turn.waits();
     take_arrays(call, engine.backend(), rows, route, sum);
     call.format = core::Format(call.header.shape, engine.layout());
-    choose_slices(call, sms);
     choose_delivery(call, turn, route, launch.delivery);
+    choose_slices(call, turn.spare_sms(call, route.max_tokens, call.most_received));
     return turn.complete(call, mode == Mode::split ? std::make_shared<Route>(route) : nullptr);
   });
 }

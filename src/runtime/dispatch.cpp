@@ -112,8 +112,10 @@ class Dispatcher {
           !waits || routing.max_rows > 0 || (route_.layout == Layout::slabs && routing.max_tokens > 0);
       if (bounded) call_.header.max_rows = static_cast<i32>(bounded_rows(route_, routing.max_rows));
       if (routing.max_tokens > 0) call_.header.max_tokens = static_cast<i32>(routing.max_tokens);
-      if (waits) return size_outputs_by(wait_for_counts());
-      size_outputs(route_.ranks * route_.max_tokens, call_.header.max_rows);
+      if (!waits) return size_outputs(route_.ranks * route_.max_tokens, call_.header.max_rows);
+      make_table();
+      make_expected_outputs();
+      size_outputs_by(wait_for_counts());
     });
   }
 
@@ -124,8 +126,10 @@ class Dispatcher {
     Sent sent;
     sent.pending = turn_.take([&] {
       prepare();
-      Pending pending =
-          turn_.complete(call_, mode_ == Mode::split ? std::make_shared<Received>(received_) : nullptr);
+      Pending pending;
+      if (!as_expected_)
+        pending =
+            turn_.complete(call_, mode_ == Mode::split ? std::make_shared<Received>(received_) : nullptr);
       sent.received = std::move(received_);
       return pending;
     });
@@ -138,7 +142,7 @@ class Dispatcher {
     if (turn_.capturing()) {
       throw Objection("captured a dispatch that waits for its counts; set max_tokens, and not sync");
     }
-    call_.header.offer_follows = true;
+    call_.header.host_waits = true;
   }
 
   void take_routing(const Routing& routing) {
@@ -162,6 +166,7 @@ class Dispatcher {
     call_.alignment = core::Divisor(route_.alignment);
     call_.local_experts = route_.local_experts;
     call_.zero_padding = outputs_.zero_padding;
+    check_range("expected_rows", outputs_.expected_rows, 0, INT32_MAX);
 
     call_.rows = input(backend_, tokens_.rows, {.name = "rows", .rows = tokens, .dense_rows = true});
     shape.type = tokens_.rows.type;
@@ -192,6 +197,10 @@ class Dispatcher {
     const bool in_place = launch_.delivery != Delivery::staged && engine_.link() != Link::pinned_host &&
                           !engine_.masks() && !call_.lane.spans_nodes();
     turn_.choose_way(call_, tokens, route_.max_tokens, in_place);
+    // Padding to clear may be far more than the rows.
+    if (route_.max_tokens > 0)
+      turn_.spare_sms(call_, route_.max_tokens,
+                      call_.zero_padding ? INT32_MAX : route_.ranks * route_.max_tokens);
     // Memory belongs to the stream that the call follows: the call comes after all that was done there.
     if (!outputs_.allocator) timeline_ = backend_.timeline(launch_.after.value_or(launch_.stream));
   }
@@ -207,34 +216,38 @@ class Dispatcher {
 
   // Its size does not depend on what the peers send.
   void make_table() {
-    route_.table = make(Part::table, Type::int32, route_.table_words(), 1);
+    make(route_.table, Part::table, Type::int32, route_.table_words(), 1);
     call_.rank_ends = static_cast<i32*>(route_.rank_ends().data);
     call_.expert_counts = static_cast<i32*>(route_.expert_counts().data);
     call_.expert_ends = static_cast<i32*>(route_.expert_ends().data);
     follow(call_, route_);
   }
 
-  // What it throws must wait: if the device has ended the call, a refusal would take a second turn.
-  [[nodiscard]] std::exception_ptr let_caller_prepare() const {
+  // A slab's size is part of each row's number, and the ranks of a group that masks may see different counts.
+  void make_expected_outputs() {
+    const i64 rows = outputs_.expected_rows;
+    if (rows == 0 || route_.layout == Layout::slabs || engine_.masks()) return;
     try {
-      if (outputs_.while_waiting) outputs_.while_waiting();
-    } catch (const std::exception&) {
-      return std::current_exception();
+      size_outputs(rows, rows);
+      call_.offer.expected_rows = static_cast<i32>(rows);
+    } catch (const std::exception&) {  // The call may need less. If not, it will fail again.
+      drop_outputs();
     }
-    return nullptr;
+  }
+
+  void drop_outputs() {
+    received_.rows = received_.scales = received_.experts = received_.weights = route_.origins = {};
+    call_.offer = {};
+    call_.out_row_count = 0;
   }
 
   const core::Tally& wait_for_counts() {
-    make_table();
+    call_.max_tokens = static_cast<i32>(route_.max_tokens);
     core::Tally& tally = call_.lane.mailbox->tally;
     core::store_relaxed(tally.agreed, 0U);
-    turn_.run(call_, {.open = true, .tally = true});
-    const std::exception_ptr failure = let_caller_prepare();
+    turn_.run(call_, {.open = true, .exchange = true, .tally = true});
     backend_.wait(launch_.stream, tally.agreed);
-    if (core::load_acquire(tally.agreed) != 0 && !engine_.watchdog().halted()) {
-      if (failure) std::rethrow_exception(failure);
-      return tally;
-    }
+    if (core::load_acquire(tally.agreed) != 0 && !engine_.watchdog().halted()) return tally;
     turn_.end();
     engine_.watchdog().throw_next();
     throw Refused(
@@ -242,11 +255,19 @@ class Dispatcher {
   }
 
   void size_outputs_by(const core::Tally& tally) {
-    if (route_.max_tokens == 0) route_.max_tokens = tally.max_tokens;
-    received_.host_expert_counts.assign(tally.expert_counts, tally.expert_counts + route_.local_experts);
+    const std::span counts(tally.expert_counts, route_.local_experts);
     const bool fixed = route_.layout == Layout::slabs && call_.header.max_rows != core::kUnbounded;
-    size_outputs(tally.tokens, fixed ? call_.header.max_rows
-                                     : exact_rows(route_, tally.tokens, received_.host_expert_counts));
+    const i64 rows = fixed ? call_.header.max_rows : exact_rows(route_, tally.tokens, counts);
+    as_expected_ = call_.offer.suits(rows);
+    if (as_expected_) {
+      turn_.end();
+    } else if (call_.offer.expected_rows > 0) {
+      turn_.join_streams();
+      drop_outputs();
+    }
+    route_.max_tokens = tally.max_tokens;
+    received_.host_expert_counts.assign(counts.begin(), counts.end());
+    size_outputs(tally.tokens, rows);
   }
 
   // `rows` counts those of one slab in that layout.
@@ -257,8 +278,8 @@ class Dispatcher {
     check_range("the rows of the output", route_.rows, 0,
                 INT32_MAX / (route_.layout == Layout::compact ? route_.picks : 1));
     call_.max_tokens = static_cast<i32>(route_.max_tokens);
-    route_.origins =
-        make(Part::origins, Type::int32, std::min(tokens, route_.rows), core::kFirstRow + route_.picks);
+    make(route_.origins, Part::origins, Type::int32, std::min(tokens, route_.rows),
+         core::kFirstRow + route_.picks);
     if (route_.table.data == nullptr) make_table();
     follow(call_, route_);
     make_outputs();
@@ -269,13 +290,13 @@ class Dispatcher {
     const bool compact = route_.layout == Layout::compact;
     const core::Shape& shape = call_.header.shape;
     const auto casts = static_cast<bool>(shape.quantization);
-    received_.rows = make(Part::rows, casts ? Type::byte : shape.type, rows, tokens_.received_columns());
+    make(received_.rows, Part::rows, casts ? Type::byte : shape.type, rows, tokens_.received_columns());
     if (outputs_.experts && route_.layout != Layout::slabs) {
-      received_.experts =
-          make(Part::experts, compact ? route_.id_type : Type::int32, rows, compact ? route_.picks : 1);
+      make(received_.experts, Part::experts, compact ? route_.id_type : Type::int32, rows,
+           compact ? route_.picks : 1);
     }
     if (tokens_.weights)
-      received_.weights = make(Part::weights, Type::float32, rows, compact ? route_.picks : 1);
+      make(received_.weights, Part::weights, Type::float32, rows, compact ? route_.picks : 1);
     if (tokens_.scales) make_scales(tokens_.scales->type, shape.scales);
     if (casts)
       make_scales(shape.quantization.scales_a_word() > 1 ? Type::int32 : Type::float32, shape.scales);
@@ -291,27 +312,26 @@ class Dispatcher {
 
   void make_scales(Type type, i64 columns) {
     const ScaleLayout layout(route_, outputs_.scale_order, type, columns);
-    received_.scales = make(Part::scales, type, layout.array().rows, layout.array().row_stride);
+    make(received_.scales, Part::scales, type, layout.array().rows, layout.array().row_stride);
     received_.scales.columns = layout.array().columns;
     call_.out_scales = layout.at(received_.scales.data);
   }
 
-  [[nodiscard]] Array make(Part part, Type type, i64 rows, i64 columns) const {
+  // An output that is as expected keeps its memory.
+  void make(Array& array, Part part, Type type, i64 rows, i64 columns) const {
     const auto bytes = static_cast<std::size_t>(rows * columns * size_of(type));
-    Array array{{nullptr, type, rows, columns}, nullptr};
-    if (outputs_.allocator) {
-      array.storage = outputs_.allocator(bytes, part, route_);
-      if (bytes > 0)
-        input(backend_, ConstView{array.storage.get(), Type::byte, 1}, {"the allocator's memory"});
-      if (reinterpret_cast<std::uintptr_t>(array.storage.get()) % core::kRowAlignment != 0) {
-        throw Objection("passed an allocator that returned {}, which is not aligned to 16 bytes",
-                        array.storage.get());
-      }
-    } else if (bytes > 0) {
-      array.storage = engine_.pool().allocate(bytes, timeline_);
-    }
-    if (bytes > 0) array.data = array.storage.get();
-    return array;
+    std::shared_ptr<void> storage = as_expected_ ? array.storage : allocate(bytes, part);
+    array = {{bytes > 0 ? storage.get() : nullptr, type, rows, columns}, std::move(storage)};
+  }
+
+  [[nodiscard]] std::shared_ptr<void> allocate(std::size_t bytes, Part part) const {
+    if (!outputs_.allocator) return bytes > 0 ? engine_.pool().allocate(bytes, timeline_) : nullptr;
+    std::shared_ptr<void> storage = outputs_.allocator(bytes, part, route_);
+    if (bytes > 0) input(backend_, ConstView{storage.get(), Type::byte, 1}, {"the allocator's memory"});
+    if (reinterpret_cast<std::uintptr_t>(storage.get()) % core::kRowAlignment != 0)
+      throw Objection("passed an allocator that returned {}, which is not aligned to 16 bytes",
+                      storage.get());
+    return storage;
   }
 
   Engine& engine_;
@@ -325,6 +345,7 @@ class Dispatcher {
   core::DispatchCall call_;
   Received received_;
   Route& route_ = received_.route;
+  bool as_expected_ = false;  // the launch that told the counts moves the rows too
 };
 
 }  // namespace

@@ -11,7 +11,7 @@ namespace {
 
 struct Entry {
   // Changes whenever this struct or the window does.
-  static constexpr u64 kMagic = 0x0300'7279'7272'6566;
+  static constexpr u64 kMagic = 0x0400'7279'7272'6566;
 
   u64 magic;
   i32 ranks;

@@ -47,12 +47,13 @@ ScaleLayout::ScaleLayout(const Route& route, ScaleOrder order, Type type, i64 co
     output_ = {strided(array_)};
     return;
   }
+  output_.order = order;
   const bool slabs = route.layout == Layout::slabs;
   const i64 runs = slabs ? route.local_experts : 1;
   const i64 rows = slabs ? route.slab_rows : route.rows;
   if (slabs) output_.slab_rows = core::Divisor(route.slab_rows);
   if (order == ScaleOrder::column_major) {
-    const i64 stride = round_up<i64>(rows, 4);  // a tensor map takes multiples of 16 bytes
+    const i64 stride = core::ScaleOutput::column_length(rows);
     array_ = {nullptr, type, runs * columns, rows, stride};
     output_.scales = {nullptr, size, stride * size};
     output_.slab_stride = columns * stride * size;
@@ -64,7 +65,6 @@ ScaleLayout::ScaleLayout(const Route& route, ScaleOrder order, Type type, i64 co
   const i64 tiles = ceil_div(rows, kTile);
   array_ = {nullptr, type, runs * tiles * columns, kTile};
   output_.scales = {nullptr, columns * kTile * size, kTile * size};
-  output_.tiled = true;
   output_.slab_stride = tiles * output_.scales.row_stride;
 }
 

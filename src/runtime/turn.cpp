@@ -45,14 +45,18 @@ void Turn::choose_way(core::Call& call, i64 messages, i64 max_tokens, bool in_pl
   call.header.light = call.header.ahead && engine_.layout().takes_light_calls() &&
                       messages * call.format.pieces() * call.format.ring(core::Way::light).slot_bytes <=
                           engine_.layout().half_ring_bytes();
-  if (call.header.ahead && max_tokens > 0 && call.lane.spans_nodes()) spare_sms(call, max_tokens);
 }
 
-// Blocks that read a word of the host's memory do so one after another, so a small call is quicker on few.
-void Turn::spare_sms(const core::Call& call, i64 max_tokens) {
-  constexpr i64 kBytesAnSm = 128 << 10;
-  const i64 usual_bytes = max_tokens * call.header.shape.picks * call.header.shape.row_bytes;
-  sms_ = static_cast<i32>(std::clamp<i64>(ceil_div(usual_bytes, kBytesAnSm), 1, sms_));
+i32 Turn::spare_sms(const core::Call& call, i64 max_tokens, i64 received) {
+  const i64 messages = std::max<i64>(call.header.tokens, received) * call.format.pieces();
+  i64 useful = std::max<i64>(messages, core::kCrewsOfASmallCall);
+  // Blocks that read a word of the host's memory do so one after another, so a small call is quicker on few.
+  if (call.header.ahead && max_tokens > 0 && call.lane.spans_nodes()) {
+    constexpr i64 kBytesAnSm = 128 << 10;
+    const i64 usual_bytes = max_tokens * call.header.shape.picks * call.header.shape.row_bytes;
+    useful = std::min(useful, ceil_div(usual_bytes, kBytesAnSm));
+  }
+  return sms_ = static_cast<i32>(std::min<i64>(useful, sms_));
 }
 
 // Of the bytes for one rank. A dispatch's wait is the longer, since the counts must then be added up. Ranks
@@ -137,7 +141,6 @@ Pending Turn::refuse(const std::exception& error) {
   return pending([failure](Engine& engine, Stream) { engine.watchdog().add(failure); });
 }
 
-// A call that throws lets go of its arrays, which go back to the stream that it follows.
 void Turn::join_streams() {
   if (opened_ && launch_.after) engine_.backend().follow(*launch_.after, launch_.stream, hold_.index());
 }

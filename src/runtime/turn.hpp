@@ -41,6 +41,9 @@ class Turn {
   // The device has ended the call, so whatever is thrown from now on is no news to the peers.
   void end() { ended_ = true; }
 
+  // Comes before a call lets go of arrays that a launch has had. They go back to the stream that it follows.
+  void join_streams();
+
   // A stream that is to wait for one in a capture joins that capture.
   [[nodiscard]] bool capturing() const {
     return engine_.backend().capturing(launch_.stream) ||
@@ -56,6 +59,10 @@ class Turn {
   // one rank in a pass, and no rank has over `max_tokens`, unless that is 0. Throws if it is split, and does
   // not fit.
   void choose_way(core::Call& call, i64 messages, i64 max_tokens, bool in_place);
+
+  // After that, gives up the SMs that the call has no work for, and returns those that are left. This rank
+  // has at most `received` tokens of the peers.
+  i32 spare_sms(const core::Call& call, i64 max_tokens, i64 received);
 
   // Where peers find these rows in this rank's pool, if the launch lets them and they can.
   [[nodiscard]] core::Offer offer(core::Input rows, i64 count, i64 row_bytes) const;
@@ -82,8 +89,6 @@ class Turn {
  private:
   [[nodiscard]] i64 cheaper_than_waiting(const core::Call& call) const;
   [[nodiscard]] bool sends_ahead(const core::Call& call, i64 messages, bool in_place);
-  void spare_sms(const core::Call& call, i64 max_tokens);
-  void join_streams();
   Pending pending(Receive::Work work);
 
   Engine& engine_;

@@ -115,6 +115,22 @@ def test_no_memory_for_the_output(rank):
 
 
 @ranks(2)
+def test_no_memory_for_the_expected_output(rank):
+    def at_most_20_rows(sizes, strides, dtype):
+        if sizes[0] > 20:
+            raise torch.OutOfMemoryError("no room")
+        return torch.empty_strided(sizes, strides, dtype=dtype, device=DEVICE)
+
+    large, small = (Batch([tokens, tokens], ids=[0, 6, -1]) for tokens in (40, 10))
+    with ferry.Group() as group, pytest.MonkeyPatch.context() as patch:
+        for _ in range(2):
+            group.dispatch(large.x, large.ids, num_experts=12)
+        patch.setattr(group._engine, "row_makers", (at_most_20_rows, at_most_20_rows))
+        got = group.dispatch(small.x, small.ids, small.weights, num_experts=12)
+        small.check_grouped(got.rows, got.route.expert_ends, got.weights)
+
+
+@ranks(2)
 def test_a_late_rank_holds_up_no_other_thread(rank):
     """The late rank comes only when the other's second thread has run."""
     batch = Batch([5, 6])

@@ -45,7 +45,7 @@ def test_every_layout(rank):
 
 
 @ranks(2)
-def test_outputs_that_were_made_during_the_wait(rank):
+def test_outputs_that_were_made_beforehand(rank):
     def spare_bytes(tensor):
         return tensor.untyped_storage().nbytes() - tensor.nbytes
 
@@ -71,9 +71,9 @@ def test_outputs_that_were_made_during_the_wait(rank):
 
 @cpu_only
 @ranks(2)
-def test_scales_that_were_made_during_the_wait(rank):
+def test_scales_that_were_made_beforehand(rank):
     small, large = (Batch([tokens, tokens], hidden=512, ids=[0, 6, -1]) for tokens in (320, 384))
-    for layout, order in itertools.product(("compact", "slabs"), ("row_major", "column_major", "tiled")):
+    for layout, order in itertools.product(("compact", "expanded"), ("row_major", "column_major", "tiled")):
         with ferry.Group() as group:
             options = {"layout": layout, "quantize": "fp8_ue8m0", "scale_group": 32, "scale_order": order}
             exact, _, spare = (
@@ -81,8 +81,7 @@ def test_scales_that_were_made_during_the_wait(rank):
             )
             assert spare.untyped_storage().nbytes() > exact.untyped_storage().nbytes()
             assert (spare.dtype, spare.shape, spare.stride()) == (exact.dtype, exact.shape, exact.stride())
-            used = 0 if layout == "slabs" else ...
-            same(spare[used], exact[used])
+            same(spare, exact)
 
 
 @ranks(2)

@@ -25,15 +25,14 @@ Call call_of(core::Shape shape, i32 ranks, i32 tokens) {
 }
 
 template <class Call>
-bool runs_lean(const Call& call, i32 sms) {
-  const i32 blocks = sms_for(call, sms);
+bool runs_lean(const Call& call, i32 blocks) {
   return is_lean(call, geometry_of(call, {blocks, 16, 226 << 10, kCallThreads / kWarp}), blocks);
 }
 
 TEST(Lean, UsualCallsOfEverySizeAre) {
   for (const i32 ranks : {1, 2, 4, 8}) {
     for (const i32 tokens : {1, 2, 3, 16, 128, 4096}) {
-      for (const i32 sms : {2, 4, 16}) {
+      for (const i32 sms : {2, 4, 8, 16}) {
         SCOPED_TRACE(testing::Message() << ranks << " x " << tokens << " on " << sms);
         EXPECT_TRUE(runs_lean(call_of<core::DispatchCall>(kUsual, ranks, tokens), sms));
         EXPECT_TRUE(runs_lean(call_of<core::CombineCall>(kUsual, ranks, tokens), sms));
