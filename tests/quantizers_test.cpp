@@ -60,7 +60,7 @@ struct Case {
   }
 };
 
-void check(Rank& r, Group& group, const Case& c, const Launch& launch) {
+void check(Rank& r, Group& group, const Case& c, Delivery delivery) {
   constexpr int kTokens = 7;
   const Scenario scenario = uniform({kTokens, kTokens}, 4, {3, 0, 2});
   Bytes input;
@@ -72,7 +72,7 @@ void check(Rank& r, Group& group, const Case& c, const Launch& launch) {
   const Array picks = r.machine->upload(scenario.ids[r.rank], Type::int64, kTokens, 3);
   const Received received =
       group.dispatch({.rows = x, .quantizer = c.quantizer},
-                     {.picks = picks, .experts = 4, .layout = Layout::expanded}, launch);
+                     {.picks = picks, .experts = 4, .layout = Layout::expanded}, r.launch(delivery));
 
   Bytes rows;
   Bytes scales;
@@ -88,26 +88,11 @@ TEST_P(Suite, QuantizersMatchTheReference) {
   run(2, [](Rank& r) {
     Group group = r.group();
     for (const Quantizer quantizer : {Quantizer::fp8, Quantizer::fp8_power_of_two, Quantizer::fp8_ue8m0}) {
-      check(r, group, {Type::bfloat16, 1024, quantizer}, r.launch(Delivery::direct));
-      check(r, group, {Type::float16, 208, quantizer}, r.launch(Delivery::staged));
-      check(r, group, {Type::bfloat16, 131, quantizer}, r.launch(Delivery::automatic));
+      check(r, group, {Type::bfloat16, 1024, quantizer}, Delivery::direct);
+      check(r, group, {Type::float16, 208, quantizer}, Delivery::staged);
+      check(r, group, {Type::bfloat16, 131, quantizer}, Delivery::automatic);
     }
-    check(r, group, {Type::float32, 4624, Quantizer::fp8_ue8m0},
-          r.launch(Delivery::direct));  // in two pieces
-  });
-}
-
-// A block with few senders casts their first rows on all of its warps, 1024 elements at a time.
-TEST_P(GpuOnly, QuantizersMatchTheReferenceInParts) {
-  run(2, [](Rank& r) {
-    Group group = r.group();
-    Launch launch = r.launch(Delivery::staged);
-    for (const int sms : {2, 5, 16}) {
-      launch.sms = sms;
-      check(r, group, {Type::bfloat16, 7168, Quantizer::fp8}, launch);
-      check(r, group, {Type::float16, 2560, Quantizer::fp8_ue8m0}, launch);
-      check(r, group, {Type::float32, 1152, Quantizer::fp8_power_of_two}, launch);
-    }
+    check(r, group, {Type::float32, 4624, Quantizer::fp8_ue8m0}, Delivery::direct);  // in two pieces
   });
 }
 

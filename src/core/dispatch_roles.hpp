@@ -17,16 +17,6 @@ FERRY_HD void fetch_piece(Mover& mover, const DispatchCall& call, Item item) {
   mover.fetch(call.rows.address(item.token) + source.first, source.size);
 }
 
-FERRY_HD Cast cast_of(const DispatchCall& call, byte* note, i32 elements, float largest) {
-  const Shape& shape = call.header.shape;
-  return {elements,
-          shape.type,
-          shape.quantization,
-          Note<byte>{note, shape.picks}.scales<byte>(),
-          largest,
-          call.global_scale ? call.global_scale.at<float>(0) : 1};
-}
-
 // Quantizes the piece that has been taken in, and leaves its scales in the note.
 template <class Mover>
 FERRY_HD void quantize_piece(Mover& mover, const DispatchCall& call, Item item) {
@@ -41,7 +31,9 @@ FERRY_HD void quantize_piece(Mover& mover, const DispatchCall& call, Item item) 
     fetch_piece(mover, call, {piece, item.token});
     mover.await();
   }
-  mover.cast(cast_of(call, mover.note(), call.format.columns_of(item.piece), largest));
+  mover.cast({call.format.columns_of(item.piece), shape.type, shape.quantization,
+              Note<byte>{mover.note(), shape.picks}.scales<byte>(), largest,
+              call.global_scale ? call.global_scale.at<float>(0) : 1});
 }
 
 // Token side: reads each token once, and writes it once to every rank that it picks.
@@ -106,8 +98,7 @@ class Scatter {
   FERRY_HD void load(Item item) {
     const Shape& shape = call_.header.shape;
     auto& mover = agent_.mover();
-    const bool primed = std::exchange(primed_, false);
-    if (!primed) fetch_piece(mover, call_, item);
+    fetch_piece(mover, call_, item);
     walk_.claim(agent_, frame_.lane.state->claimed);
     if (agent_.lane() == 0) note().head() = {item.token};
     if (agent_.lane() < shape.picks) {
@@ -115,7 +106,7 @@ class Scatter {
       if (shape.weights) agent_.fetch_word(call_.weights.address(item.token, agent_.lane()));
     }
     if (call_.scales) note_scales(item.token, call_.format.scales_of(item.piece));
-    if (!shape.quantization || primed) return;
+    if (!shape.quantization) return;
     mover.await();
     quantize_piece(mover, call_, item);
   }
@@ -178,7 +169,6 @@ class Scatter {
   const Frame& frame_;
   ClaimingWalk walk_;
   Deliveries<Agent> legs_;
-  bool primed_ = agent_.primed();
   bool loaded_ = false;
   bool listed_ = false;
   // Rows that go ahead do not wait for the header, so the other crews hear of the plan from crew 0.
@@ -230,19 +220,17 @@ class Unpack {
     const Format::Span bytes = call_.format.bytes_of(item.piece);
     const bool staged = message_.row != nullptr;
     auto& mover = agent_.mover();
-    mover.await();
+    agent_.sync();
 
     const Note<const byte> note{mover.note(), call_.header.shape.picks};
     Leg* const places = agent_.desk().legs;
     const i32 count = find_places(note, walk_.rank(), item, places);
     // A direct sender has written the last place already.
     const i32 copies = staged ? count : count - 1;
-    if (copies > 0) {
-      if (!staged) fetch(places[copies].row, bytes.size);
-      mover.await();
-      mover.store(places, copies, bytes.size, 0);
-    }
+    if (!staged && copies > 0) fetch(places[copies].row, bytes.size);
     write_scales(note, item.piece, places, count);
+    mover.await();
+    if (copies > 0) mover.store(places, copies, bytes.size, 0);
     agent_.sync();
     if (agent_.lane() == 0) Message::credit(frame_, message_);
     agent_.converge();

@@ -29,7 +29,6 @@
 //   credit(flag, value)   a store that is ordered after their reads
 // It also has an `Idler`, `kStepsATurn`, the arrays of `desk()`, and
 //   batch()             the pieces that it may send behind one fence
-//   primed()            its mover starts out with the piece of its first item, already cast
 //   kReadBack           the `Reuse` of an output row that its receiver will copy to further rows
 //   meter(counter, n)   adds to a counter of traffic, by the end of `work`
 // Its `mover()` holds one piece of a row at a time:

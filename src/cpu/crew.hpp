@@ -117,7 +117,6 @@ class Agent : public OneLane {
         mover_(note_memory_.data(), buffer_.data(),
                cache_for(i64{call.header.tokens} * call.header.shape.row_bytes)) {}
 
-  static constexpr bool primed() { return false; }
   static constexpr i32 batch() { return 4; }
   [[nodiscard]] const core::Desk& desk() const { return desk_; }
   Mover& mover() { return mover_; }

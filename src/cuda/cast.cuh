@@ -1,4 +1,4 @@
-// A warp's cast of a piece into shared memory. It gives the bits of cpu/cast.hpp.
+// A warp's cast of a piece that lies in shared memory, in place. It gives the bits of cpu/cast.hpp.
 //
 // Each round costs a scale's division and several branches, so a lane takes as many elements as it can.
 #pragma once
@@ -113,16 +113,16 @@ __device__ __noinline__ inline float largest_in(byte* buffer, i32 elements, Type
   return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(largest)));
 }
 
-// In place, the bytes that are written lie before those that are still to be read.
+// The bytes that are written lie before those that are still to be read.
 template <Type type, bool kFourBits>
-__device__ __forceinline__ void cast_as(core::Cast cast, const byte* from, byte* buffer, i32 end) {
+__device__ __forceinline__ void cast_as(core::Cast cast, byte* buffer, i32 end) {
   constexpr i32 kSize = kFourBits || type == Type::float32 ? kShortRun : kLongRun;
   __builtin_assume((cast.how.kind == Quantizer::nvfp4) == kFourBits);
   const i32 group = cast.how.group;
   if (group == 0 && lane_id() == 0) core::GroupScale(cast.largest, cast).write_word(cast.scales, 0);
   for (const i32 base : core::Indices(0, end, kSize * kWarp)) {
     const i32 first = base + kSize * lane_id();
-    const Run<type, kSize> run(from, min(first, end - kSize));
+    const Run<type, kSize> run(buffer, min(first, end - kSize));
     const float largest = kFourBits ? run.largest() : largest_of_group<kSize>(run.largest(), group);
     __syncwarp();
     if (first >= end) continue;
@@ -136,15 +136,14 @@ __device__ __forceinline__ void cast_as(core::Cast cast, const byte* from, byte*
   }
 }
 
-// Not inlined, so that it lies outside the loop of a dispatch that does not cast. The piece may lie in the
-// buffer, and must if its last word of scales has fewer elements than the others.
-__device__ __noinline__ inline void cast_piece(core::Cast cast, const byte* from, byte* buffer) {
+// Not inlined, so that it lies outside the loop of a dispatch that does not cast.
+__device__ __noinline__ inline void cast_piece(core::Cast cast, byte* buffer) {
   __builtin_assume(__isShared(buffer) && __isShared(cast.scales));
   const i32 end = cast.how.group == 0 ? round_up(cast.elements, kLongRun) : cast.groups() * cast.how.group;
   pad(buffer, cast.elements, end, cast.type);
   core::with_float(cast.type, [&]<Type kType>() {
-    cast.how.kind == Quantizer::nvfp4 ? cast_as<kType, true>(cast, from, buffer, end)
-                                      : cast_as<kType, false>(cast, from, buffer, end);
+    cast.how.kind == Quantizer::nvfp4 ? cast_as<kType, true>(cast, buffer, end)
+                                      : cast_as<kType, false>(cast, buffer, end);
   });
 }
 

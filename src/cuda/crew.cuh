@@ -14,10 +14,8 @@ class Agent : public Warp {
   static constexpr i32 kStepsATurn = 1;
   static constexpr core::Reuse kReadBack = core::Reuse::soon;
 
-  __device__ Agent(Team team, i32 legs, bool primed)
-      : desk_(team.desk(), legs, team.streams()), mover_(team), primed_(primed) {}
+  __device__ Agent(Team team, i32 legs) : desk_(team.desk(), legs, team.streams()), mover_(team) {}
 
-  [[nodiscard]] __device__ bool primed() const { return primed_; }
   [[nodiscard]] __device__ i32 batch() const { return mover_.team().batch(); }
   [[nodiscard]] __device__ const core::Desk& desk() const { return desk_; }
   __device__ Mover<kBulk>& mover() { return mover_; }
@@ -26,7 +24,6 @@ class Agent : public Warp {
  private:
   core::Desk desk_;
   Mover<kBulk> mover_;
-  bool primed_;
 };
 
 template <i32 kThreads, bool kBulk>
@@ -91,10 +88,9 @@ class Crew : public Threads<kThreads> {
 
   template <template <class> class Sender, class Call>
   __device__ __forceinline__ void send_ahead(const Call& call, const core::Frame& frame) {
-    in_teams(call, shift(core::Duty::send).senders, true, prime(call),
-             [&](Agent<kBulk>& agent, core::Post post) {
-               core::play(agent, frame, Sender<Agent<kBulk>>(agent, call, frame, post));
-             });
+    in_teams(call, shift(core::Duty::send).senders, true, [&](Agent<kBulk>& agent, core::Post post) {
+      core::play(agent, frame, Sender<Agent<kBulk>>(agent, call, frame, post));
+    });
   }
 
   template <template <class> class Sender, template <class> class Receiver, class Call, class Go>
@@ -103,7 +99,7 @@ class Crew : public Threads<kThreads> {
     const bool sends = warp_id() < all.receivers.first_warp;
     const bool relays = call.lane.relays() && warp_id() >= all.relays.first_warp;
     const Teams& others = relays ? all.relays : all.receivers;
-    in_teams(call, sends ? all.senders : others, sends, false, [&](Agent<kBulk>& agent, core::Post post) {
+    in_teams(call, sends ? all.senders : others, sends, [&](Agent<kBulk>& agent, core::Post post) {
       const auto play = [&](auto&&... roles) {
         if (go()) core::play(agent, frame, roles...);
       };
@@ -130,49 +126,18 @@ class Crew : public Threads<kThreads> {
     return agreements[static_cast<i32>(news)];
   }
 
-  // A warp takes long to cast a row by itself, so all of them share out the first rows of a few senders. The
-  // first block's have its header to publish. Returns whether they have.
-  __device__ static bool prime(const core::CombineCall& /*call*/) { return false; }
-  __device__ __forceinline__ bool prime(const core::DispatchCall& call) const {
-    if (!kBulk || !geometry_.primes || block() == 0) [[likely]]
-      return false;
-    const core::Shape& shape = call.header.shape;
-    const Teams& senders = shift(core::Duty::send).senders;
-    for (const i32 job :
-         core::Indices<i32>(warp_id(), senders.count * geometry_.parts.value(), kThreads / kWarp)) {
-      const auto [index, part] = geometry_.parts.divide(job);
-      const i32 token = post_of(senders, index, true).index;
-      if (token >= call.header.tokens) break;
-      const Team team = team_of(senders, index);
-      const i32 first = part * kPartElements;
-      core::Cast cast = core::cast_of(call, team.note(), min(shape.columns - first, kPartElements), 0);
-      cast.scales += shape.quantization.words_for(first) * sizeof(u32);
-      cast_piece(cast, call.rows.address(token) + first * size_of(shape.type),
-                 team.buffer() + first / shape.quantization.elements_a_byte());
-      Warp::converge();
-    }
-    ptx::fence_shared_proxy();
-    this->sync();
-    return true;
-  }
-
-  [[nodiscard]] __device__ Team team_of(const Teams& teams, i32 index) const {
-    return {workspace() + teams.first_byte + index * teams.bytes, teams, teams.first_barrier + index};
-  }
-
   // The first warp of each team runs `job(agent, post)`, and the others help it to sum.
   template <class Call, class Job>
-  __device__ __forceinline__ void in_teams(const Call& call, const Teams& teams, bool sends, bool primed,
-                                           Job job) {
+  __device__ __forceinline__ void in_teams(const Call& call, const Teams& teams, bool sends, Job job) {
     constexpr bool kSums = std::is_same_v<Call, core::CombineCall>;
     const u32 place = warp_id() - teams.first_warp;
     const auto index = static_cast<i32>(kSums ? place / teams.warps : place);
     const auto helper = static_cast<i32>(kSums ? place - index * teams.warps : 0);
-    const Team team = team_of(teams, index);
+    const Team team(workspace() + teams.first_byte + index * teams.bytes, teams, teams.first_barrier + index);
     if (index < teams.count && helper > 0) {
       team.help(helper * kWarp + lane_id());
     } else if (index < teams.count && block() >= teams.first_block) {
-      Agent<kBulk> agent(team, call.legs(), primed);
+      Agent<kBulk> agent(team, call.legs());
       job(agent, post_of(teams, index, sends != kSums));
       agent.mover().retire();
       if (kSums) team.dismiss();

@@ -138,13 +138,6 @@ bool may_overlap(const core::Call& call) {
   return call.header.ahead && call.steps.open && call.steps.exchange;
 }
 
-// A part of a row must make whole words of scales, from nothing but its own elements.
-bool casts_in_parts(const core::DispatchCall& call) {
-  const core::Shape& shape = call.header.shape;
-  const i32 word_covers = shape.quantization.group * shape.quantization.scales_a_word();
-  return word_covers > 0 && shape.columns % word_covers == 0 && call.format.pieces() == 1;
-}
-
 // A dispatch's teams are single warps, each with a buffer for one piece.
 class DispatchTeams {
  public:
@@ -292,8 +285,6 @@ Geometry geometry_of(const core::DispatchCall& call, Resources resources) {
   const Room room{geometry.shared_bytes - geometry.table_bytes, resources.warps};
   const DispatchTeams teams(call, resources, geometry.plan_blocks);
   const Teams senders = shift_of(geometry, Duty::send).senders = teams.senders(room);
-  geometry.primes = casts_in_parts(call) && 2 * senders.count <= room.warps;
-  if (geometry.primes) geometry.parts = core::Divisor(ceil_div(call.header.shape.columns, kPartElements));
   const Shift both = shift_of(geometry, Duty::both) = teams.both(room);
   // A few senders that go ahead keep their warps and memory, so that the receivers need not wait for them.
   const bool few = senders.count == both.senders.count && senders.count <= room.warps / 4;

@@ -17,9 +17,6 @@ inline constexpr i32 kBufferAlignment = 128;
 // At the start of a team's memory: its mbarrier, and the sum that its helpers are to take part in.
 inline constexpr i32 kTeamControlBytes = 32;
 
-// The elements that a warp casts in one round, if they have 16 bits.
-inline constexpr i32 kPartElements = 1024;
-
 // A block's last named barrier.
 inline constexpr i32 kClerksBarrier = 15;
 // No team that sends ahead takes this one, so it is free until the headers have been compared.
@@ -58,8 +55,6 @@ struct Geometry {
   i32 plan_warps = 1;
   i32 plan_stretch = 0;  // the picks of each
   core::Divisor picks;   // of a token
-  core::Divisor parts;   // of a row, if the block casts its senders' first rows: see `Crew::prime`
-  bool primes = false;
   i32 block_tokens = 0;  // of a scatter in one launch
   Shift shifts[4];       // by `Duty`
 };

@@ -138,7 +138,7 @@ class Mover {
   }
 
   __device__ __forceinline__ void cast(const core::Cast& cast) {
-    cast_piece(cast, team_.buffer(), team_.buffer());
+    cast_piece(cast, team_.buffer());
     Warp::converge();
   }
 
