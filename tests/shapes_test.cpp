@@ -243,8 +243,10 @@ TEST_P(Suite, OutputsAreMadeOnceIfTheirRowsAreAsExpected) {
     Scenario scenario = uniform({13, 17}, 4, {0, 3});
     scenario.scales = 3;
     scenario.scale_order = ScaleOrder::column_major;
-    for (const Layout layout : {Layout::compact, Layout::expanded}) {
+    for (const auto& [layout, hidden] :
+         {std::pair(Layout::compact, 64), {Layout::expanded, 64}, {Layout::expanded, 20'000}}) {
       scenario.layout = layout;
+      scenario.hidden = hidden;
       Trial trial(scenario, group, *r.machine);
       std::vector<std::int64_t> requests;
       trial.outputs().allocator = [&](std::size_t bytes, Part part, const Route& route) {

@@ -115,7 +115,8 @@ struct Route {
 enum class Part : std::uint8_t { table, origins, rows, scales, experts, weights };
 
 /// Supplies the memory of each array, empty ones too, aligned to 16 bytes. `route` has the sizes that it
-/// needs. A dispatch that does not wait for its counts asks for `origins` before `table`.
+/// needs. A dispatch that does not wait for its counts asks for `origins` before `table`. One that has
+/// `Outputs::expected_rows` may ask twice for all but `table`.
 using Allocator = std::function<std::shared_ptr<void>(std::size_t bytes, Part part, const Route& route)>;
 
 struct Outputs {
@@ -131,7 +132,8 @@ struct Outputs {
   Allocator allocator = nullptr;
   /// A dispatch that waits for its counts first makes its outputs with room for so many rows. If it needs
   /// from 75 to 100% of them, rows move without waiting for the host. If not, or if the allocator throws, it
-  /// lets go of them and asks again. The results are the same. Slabs and groups that mask ignore it.
+  /// lets go of them and asks again; their memory is free for what comes later in the stream. The results are
+  /// the same. Slabs and groups that mask ignore it.
   std::int64_t expected_rows = 0;
 };
 

@@ -42,7 +42,7 @@ void Hook::receive(std::uintptr_t stream) {
 }
 
 TensorGroup::TensorGroup(Membership membership, GroupOptions options, Torch torch)
-    : torch_(std::move(torch)) {
+    : torch_(std::move(torch)), masks_(options.on_loss == OnLoss::mask) {
   options.interrupted = check_signals;
   without_gil([&] { group_ = shared_and_waiting(Group(std::move(membership), std::move(options))); });
 }
@@ -103,6 +103,11 @@ auto TensorGroup::in_turn(const LaunchArguments& launch, Call call) {
   }
 }
 
+Forecast* TensorGroup::forecast_for(const Routing& routing) {
+  const bool waits = routing.max_tokens == 0 || routing.sync;
+  return waits && routing.layout != Layout::slabs && !masks_ ? &forecasts_[routing.layout] : nullptr;
+}
+
 // `way()` reads the routing or the route.
 template <class Way>
 Dispatched TensorGroup::send(const TokenArguments& arguments, const Way& way, nb::handle way_tensors,
@@ -117,16 +122,18 @@ Dispatched TensorGroup::send(const TokenArguments& arguments, const Way& way, nb
         arguments.quantizer,
         torch_.small_integer(arguments.scale_group, "scale_group"),
         torch_.optional_view(arguments.global_scale, {"global_scale", 1, {Type::float32}})};
-    OutputMaker made(torch_, arguments, tokens, wishes);
-    Outputs outputs{
+    const auto how = way();
+    Forecast* const forecast = forecast_for(how);
+    const std::int64_t expected_rows = forecast != nullptr ? forecast->rows(received_row_bytes(tokens)) : 0;
+    OutputMaker made(torch_, arguments, tokens, wishes, expected_rows > 0);
+    const Outputs outputs{
         .zero_padding = wishes.zero_padding,
         .scale_order = wishes.scale_order,
         .experts = wishes.experts,
         .expert_load = torch_.optional_view(wishes.expert_load, {"expert_load", 1, {Type::int32}}),
         .all_rank_ends = torch_.optional_view(wishes.all_rank_ends, {"all_rank_ends", 2, {Type::int32}}),
-        .allocator = made.allocator()};
-    const auto how = way();
-    if constexpr (kFresh) outputs.expected_rows = forecasts_[how.layout].rows(received_row_bytes(tokens));
+        .allocator = made.allocator(),
+        .expected_rows = expected_rows};
     const Launch where = read(launch);
 
     Sent sent;
@@ -137,10 +144,8 @@ Dispatched TensorGroup::send(const TokenArguments& arguments, const Way& way, nb
       if (launch.split) raised_in_callback() = nullptr;
     });
 
-    if (!sent.received.host_expert_counts.empty()) {
-      if (outputs.expected_rows > 0) made.trim(sent.received.route);
-      forecasts_[sent.received.route.layout].note(sent.received.route.rows);
-    }
+    made.trim(sent.received.route);
+    if (forecast != nullptr) forecast->note(sent.received.route.rows);
     Dispatched result;
     if (sent.received.route.ranks > 0) {
       result = {made[Part::rows], made[Part::scales], made[Part::experts], made[Part::weights]};

@@ -113,7 +113,12 @@ class TensorGroup {
   [[nodiscard]] Launch read(const LaunchArguments& launch) const;
   [[nodiscard]] Route read(const TensorRoute& route) const;
 
+  // Null for a call that has no use for `Outputs::expected_rows`.
+  Forecast* forecast_for(const Routing& routing);
+  static Forecast* forecast_for(const Route& /*route*/) { return nullptr; }
+
   Torch torch_;
+  bool masks_;
   std::shared_ptr<Group> group_;
   std::map<Layout, Forecast> forecasts_;
 };

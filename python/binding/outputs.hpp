@@ -9,8 +9,12 @@ namespace ferry::python {
 class OutputMaker {
  public:
   OutputMaker(const Torch& torch, const TokenArguments& arguments, const Tokens& tokens,
-              const OutputArguments& outputs)
-      : torch_(torch), arguments_(arguments), tokens_(tokens), outputs_(outputs) {
+              const OutputArguments& outputs, bool expects_rows)
+      : torch_(torch),
+        arguments_(arguments),
+        tokens_(tokens),
+        outputs_(outputs),
+        expects_rows_(expects_rows) {
     made_.fill(nb::none());
   }
 
@@ -19,10 +23,13 @@ class OutputMaker {
     return [this](std::size_t bytes, Part part, const Route& route) {
       void* const data = part == Part::table && joined_table_ != nullptr ? joined_table_ : with_gil([&] {
         if (part == Part::origins) start_over();
-        if (part == Part::origins && outputs_.joined_route && route.table.data == nullptr)
-          return join(bytes, route);
-        const auto tokens = static_cast<std::int64_t>(bytes / sizeof(std::int32_t)) / origin_words(route);
-        return keep(part, make(part, form_of(part, tokens, route), dtype_of(part, route)));
+        try {
+          return supply(bytes, part, route);
+        } catch (const nb::python_error& error) {
+          if (guessed_ && error.matches(PyExc_RuntimeError))
+            throw std::bad_alloc();  // The call may need less.
+          throw;
+        }
       });
       return std::shared_ptr<void>(std::shared_ptr<void>(), data);
     };
@@ -30,6 +37,7 @@ class OutputMaker {
 
   // Cuts the outputs that were made for `Outputs::expected_rows` down to the route's.
   void trim(const Route& route) {
+    if (!guessed_) return;
     for (const Part part : kSizedByCounts) {
       if (at(part).is_none()) continue;
       const Form form = form_of(part, route.origins.rows, route);
@@ -47,14 +55,18 @@ class OutputMaker {
 
   nb::object& at(Part part) { return made_.at(static_cast<int>(part)); }
 
-  // The origins come first. If they come again, the expected outputs have not suited, or found no memory.
+  // The origins come first. If they come again, the expected outputs have not suited, or could not be made.
   void start_over() {
+    guessed_ = std::exchange(expects_rows_, false);
     for (const Part part : kSizedByCounts) at(part) = nb::none();
-    try {
-      if (raised_in_callback()) std::rethrow_exception(std::exchange(raised_in_callback(), nullptr));
-    } catch (const nb::python_error& error) {
-      if (!error.matches(PyExc_RuntimeError)) throw;
-    }
+    if (raised_in_callback()) std::rethrow_exception(raised_in_callback());
+  }
+
+  void* supply(std::size_t bytes, Part part, const Route& route) {
+    if (part == Part::origins && outputs_.joined_route && route.table.data == nullptr)
+      return join(bytes, route);
+    const auto tokens = static_cast<std::int64_t>(bytes / sizeof(std::int32_t)) / origin_words(route);
+    return keep(part, make(part, form_of(part, tokens, route), dtype_of(part, route)));
   }
 
   void* keep(Part part, const nb::object& tensor) {
@@ -131,6 +143,8 @@ class OutputMaker {
   const TokenArguments& arguments_;
   const Tokens& tokens_;
   const OutputArguments& outputs_;
+  bool expects_rows_;     // and has yet to make the outputs for them
+  bool guessed_ = false;  // the outputs are those
   std::array<nb::object, static_cast<std::size_t>(Part::weights) + 1> made_;
   void* joined_table_ = nullptr;
 };

@@ -154,4 +154,9 @@ FERRY_HD bool forsaken(Crew& crew, const Frame& frame, Wait wait, Matters matter
   return crew.any(found);
 }
 
+template <class Crew>
+FERRY_HD bool forsaken(Crew& crew, const Frame& frame, Wait wait) {
+  return forsaken(crew, frame, wait, [](i32) { return true; });
+}
+
 }  // namespace ferry::core

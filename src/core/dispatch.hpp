@@ -137,7 +137,7 @@ template <class Crew>
 FERRY_HD Outcome await_offers(Crew& crew, const DispatchCall& call, const Frame& frame) {
   const auto follows = [&](i32 rank) { return frame.peers[rank].offer_follows; };
   if (!await_ranks(crew, frame, Milestone::offered, frame.sequence, FERRY_WAIT_FOR(offer), follows) ||
-      forsaken(crew, frame, FERRY_WAIT_FOR(company), follows)) {
+      forsaken(crew, frame, FERRY_WAIT_FOR(company))) {
     return Outcome::halted;
   }
   for (const i32 rank : by_rank(crew, frame.lane)) {

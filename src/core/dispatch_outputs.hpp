@@ -19,11 +19,15 @@ FERRY_HD void label_unused(Share share, const DispatchCall& call, i32 first, i32
     label(call, first * columns + static_cast<i32>(i), -1, 0);
 }
 
+FERRY_HD Output scales_of_row(const DispatchCall& call, const Frame& frame, i32 row) {
+  return {call.out_scales.of_row(row).data, 0, frame.strides->scale_column};
+}
+
 FERRY_HD void zero_rows(Share share, const DispatchCall& call, const Frame& frame, i32 first, i32 end) {
   const Shape& shape = call.header.shape;
   fill(share, call.out_rows.address(first), byte{0}, (end - first) * call.out_rows.row_stride);
   for (const i32 row : share.of(shape.scales > 0 ? end - first : 0)) {
-    const Output scales{call.out_scales.of_row(first + row).data, 0, frame.strides->scale_column};
+    const Output scales = scales_of_row(call, frame, first + row);
     with_word(shape.scale_size, [&]<class Word>(Word) {
       for (const i32 i : below(shape.scales)) scales.at<Word>(0, i) = 0;
     });

@@ -257,7 +257,7 @@ class Unpack {
         [](i32 row) { return row >= 0; },
         [&](i32 k, i32 row, i32 place) {
           places[place].row = call_.out_rows.address(row) + first_byte;
-          places[place].note = call_.out_scales.of_row(row).address(0, first_scale);
+          places[place].note = scales_of_row(call_, frame_, row).address(0, first_scale);
           places[place].reuse = Reuse::none;
           if (place > 0 || item.piece > 0 || !call_.fresh()) return;
           call_.origins.at<i32>(token, kSourceToken) =

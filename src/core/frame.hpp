@@ -23,7 +23,8 @@
 // An *agent* is a warp, or a CPU thread again. Its lanes supply
 //   kLanes, lane(), sync(), vote(bool), alike(key)
 //   total(n), total_below(n), most(n)   over the lanes
-//   converge(), common(n)   tell a compiler that they run together again, and that they all have one value
+//   converge()            tells a compiler that they run together again
+//   common(n)             lane 0's value, which a compiler then knows to be that of all
 //   prefetch_word(address), fetch_word(address)   hints, for a word that is needed later and one needed next
 //   start_copy(table, from, n), await_copies()    of whole vectors of 16 bytes
 //   credit(flag, value)   a store that is ordered after their reads
@@ -33,7 +34,8 @@
 //   meter(counter, n)   adds to a counter of traffic, by the end of `work`
 // Its `mover()` holds one piece of a row at a time:
 //   recycle()                 waits until earlier stores have read the piece and the note
-//   fetch(row, n), fetch_note(note, n), then await()   take in a piece and a note
+//   fetch(row, n), then await()        take in a piece
+//   fetch_note(note, n), then sync()   take in a note
 //   prefetch(row, n)          says what will be read next
 //   sum(terms, count, n, type, rounding)   takes in the weighted sum of several pieces
 //   largest(elements, type)   the largest magnitude in the piece that was taken in, NaN aside

@@ -299,7 +299,7 @@ FERRY_HD Outcome compare_headers(Crew& crew, const Frame& frame, const Shape& sh
   if (all_is_well(crew, frame, shape) && !gone) [[likely]]
     return Outcome::ok;
 
-  if (forsaken(crew, frame, FERRY_WAIT_FOR(company), [](i32) { return true; })) return Outcome::halted;
+  if (forsaken(crew, frame, FERRY_WAIT_FOR(company))) return Outcome::halted;
   const bool refused =
       refuse_if(
           crew, frame, [&](i32 rank) { return frame.header(rank).status != Status::ok; },

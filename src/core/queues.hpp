@@ -1,6 +1,6 @@
 // The order in which agents take their work.
 //
-// Each call has two sides. The *token side* walks this rank's own tokens in order, and may wait for all the
+// Each call has two sides. The *token side* starts this rank's own tokens in order, and may wait for all the
 // slots of one token. The *expert side* serves a queue for each peer, and never waits on one while another
 // could move. So the lowest unfinished token of every rank can always go on, and rings cannot deadlock.
 // A gateway serves queues too, and its chutes each hold the tokens of one source.

@@ -23,7 +23,7 @@ struct Warp {
   // As `sync`, and the compiler knows afterwards that the lanes run together. It stops believing so once some
   // of them have polled or made a call, and the code that follows then checks at each vote and sync.
   __device__ static void converge() { ptx::converge(); }
-  // The lanes have the same value, and this tells the compiler.
+  // Lane 0's value. Where the lanes have the same, this tells the compiler.
   __device__ static i32 common(i32 value) { return __shfl_sync(kAllLanes, value, 0); }
   __device__ static u32 total(u32 value) { return __reduce_add_sync(kAllLanes, value); }
   __device__ static u32 most(u32 value) { return __reduce_max_sync(kAllLanes, value); }

@@ -73,12 +73,14 @@ class Inquest {
   [[nodiscard]] TimeoutRecord record(i32 lane) const {
     const core::Errand& errand = report_.errand;
     const bool moves_rows = errand.operation <= core::Operation::combine;
+    const core::Awaited awaited = report_.stall.wait.awaited;
+    const bool has_counts = awaited >= core::Awaited::offer && awaited <= core::Awaited::credit;
     TimeoutRecord record{.rank = rank_,
                          .operation = std::string(name_of(errand.operation)),
                          .sequence = core::number_of(report_.sequence),
                          .lane = lane,
                          .layout = moves_rows ? std::optional(errand.layout) : std::nullopt,
-                         .host_waited = errand.host_waits,
+                         .host_waited = errand.host_waits && !has_counts,
                          .phase = std::string(phase_.name),
                          .file = "src/" + std::string(core::kWaitingFiles.at(report_.stall.wait.file)),
                          .line = report_.stall.wait.line,

@@ -126,6 +126,8 @@ def test_no_memory_for_the_expected_output(rank):
         for _ in range(2):
             group.dispatch(large.x, large.ids, num_experts=12)
         patch.setattr(group._engine, "row_makers", (at_most_20_rows, at_most_20_rows))
+        with pytest.raises(ferry.Refused, match="alignment"):
+            group.dispatch(small.x, small.ids, num_experts=12, alignment=1 + rank)
         got = group.dispatch(small.x, small.ids, small.weights, num_experts=12)
         small.check_grouped(got.rows, got.route.expert_ends, got.weights)
 

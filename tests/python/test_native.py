@@ -72,7 +72,7 @@ def test_outputs_that_were_made_beforehand(rank):
 @cpu_only
 @ranks(2)
 def test_scales_that_were_made_beforehand(rank):
-    small, large = (Batch([tokens, tokens], hidden=512, ids=[0, 6, -1]) for tokens in (320, 384))
+    small, large = (Batch([tokens, tokens], hidden=8704, ids=[0, 6, -1]) for tokens in (320, 384))
     for layout, order in itertools.product(("compact", "expanded"), ("row_major", "column_major", "tiled")):
         with ferry.Group() as group:
             options = {"layout": layout, "quantize": "fp8_ue8m0", "scale_group": 32, "scale_order": order}
