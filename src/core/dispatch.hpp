@@ -11,18 +11,30 @@ struct Planned {
   i32 bad_pick;
 };
 
+// Whether a plan leaves a copy of its counts in `frame.counts(own rank)`, which is quicker to read than the
+// ledger and free until the headers are in. It has no room for those of crossings.
+FERRY_HD bool copies_counts(const DispatchCall& call, const Frame& frame) {
+  return call.fresh() && frame.letter_bytes > 0 && !frame.lane.relays();
+}
+
+FERRY_HD void record_count(const DispatchCall& call, const Frame& frame, i32 key, i32 count) {
+  call.ledger.sent().words[key] = count;
+  if (copies_counts(call, frame)) frame.counts(frame.lane.rank).words[key] = count;
+}
+
 template <class Crew>
 FERRY_HD void publish_counts(Crew& crew, const DispatchCall& call, const Frame& frame, const Header& header) {
   const Lane& lane = frame.lane;
+  const Counts counts = copies_counts(call, frame) ? frame.counts(lane.rank) : call.ledger.sent();
   const i32 words = header.status == Status::ok ? Counts::size(lane.ranks, header.shape.experts) : 0;
   for (const i32 i : by_thread(crew, words)) {
-    const i32 count = call.ledger.sent().words[i];
+    const i32 count = counts.words[i];
     for (const i32 rank : below(lane.ranks)) {
       if (!is_masked(lane, rank)) frame.notice_for(rank).letter.counts(lane.ranks).words[i] = count;
     }
   }
   publish(crew, frame, header, call.offer, call.ledger, words,
-          [&](i32 rank) { return call.ledger.sent().tokens_to(rank) > 0; });
+          [&](i32 rank) { return counts.tokens_to(rank) > 0; });
 }
 
 // Numbers this rank's picks. Crew 0 then sees the counts, and after its next barrier the whole plan, for

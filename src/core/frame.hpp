@@ -13,7 +13,7 @@
 //   await_launch_before() for a launch that may start before the last has ended
 //   release_next_launch()   lets that one get ready
 //   tables()              memory of the crew's own, of `table_bytes(call)`
-//   plan(call, frame)     fills the plan, its crossings and, in block 0, the ledger's counts
+//   plan(call, frame)     fills the plan and its crossings. Block 0 calls `record_count` for each key.
 //   staff(duty)           how many agents the grid gives to each role
 //   send_ahead<Sender>(call, frame)   plays that role alone
 //   work<Sender, Receiver>(call, frame, duty, go)   sets the roles up, and plays them if `go()`

@@ -170,8 +170,8 @@ class Crew {
   byte* tables() { return tables_.data(); }
 
   // One thread plans: a pick takes nanoseconds, and its row microseconds.
-  [[nodiscard]] core::Planned plan(const core::DispatchCall& call, const core::Frame& /*frame*/) const {
-    return {.ok = true, .bad_pick = block_ == 0 ? cpu::plan(call) : core::kNoBadPick};
+  [[nodiscard]] core::Planned plan(const core::DispatchCall& call, const core::Frame& frame) const {
+    return {.ok = true, .bad_pick = block_ == 0 ? cpu::plan(call, frame) : core::kNoBadPick};
   }
 
   [[nodiscard]] core::Staff staff(core::Duty /*duty*/) const { return {blocks_, blocks_, blocks_}; }

@@ -4,15 +4,15 @@
 #include <algorithm>
 #include <vector>
 
-#include "core/relay.hpp"
+#include "core/dispatch.hpp"
 
 namespace ferry::cpu {
 
 // Returns the first bad pick.
-inline i32 plan(const core::DispatchCall& call) {
+inline i32 plan(const core::DispatchCall& call, const core::Frame& frame) {
   const core::PickReader& reader = call.reader;
-  const core::Counts counts = call.ledger.sent();
-  std::fill_n(counts.words, call.keys(), 0);
+  std::vector<i32> words(call.keys());
+  const core::Counts counts{words.data(), call.lane.ranks};
   std::vector<i32> last_token(counts.ranks, -1);  // that picks each rank
   i32 bad_pick = core::kNoBadPick;
   for (i32 token = 0; token < call.header.tokens; ++token) {
@@ -34,6 +34,7 @@ inline i32 plan(const core::DispatchCall& call) {
           gateway == core::kNoRank ? -1 : counts.tokens_via(gateway, reader.experts)++;
     }
   }
+  for (const i32 key : core::below(call.keys())) core::record_count(call, frame, key, words[key]);
   return bad_pick;
 }
 

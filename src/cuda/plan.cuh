@@ -30,7 +30,7 @@ class Planner {
     crew_.sync();
     i32 bad_pick =
         __reduce_min_sync(kAllLanes, lane_id() < warps_ ? bad_pick_of(lane_id()) : core::kNoBadPick);
-    scan_warps(blocks_ == 1 ? call_.ledger.sent().words : totals_of(crew_.block()));
+    scan_warps(frame);
     if (blocks_ == 1) {
       add_bases();
       return {true, bad_pick};
@@ -132,8 +132,8 @@ class Planner {
     return my_counts().tokens_via(gateway, call_.reader.experts);
   }
 
-  // Turns each warp's counts into those of the warps before it.
-  __device__ __forceinline__ void scan_warps(i32* totals) {
+  // Turns each warp's counts into those of the warps before it, and records the block's.
+  __device__ __forceinline__ void scan_warps(const core::Frame& frame) {
     constexpr i32 kAtOnce = 4;
     for (const i32 key : core::by_thread(crew_, keys_)) {
       i32 total = 0;
@@ -148,7 +148,11 @@ class Planner {
           total += counts[i];
         }
       }
-      totals[key] = total;
+      if (blocks_ == 1) {
+        core::record_count(call_, frame, key, total);
+      } else {
+        totals_of(crew_.block())[key] = total;
+      }
     }
   }
 
@@ -170,7 +174,7 @@ class Planner {
       i32 total = 0;
 #pragma unroll 4
       for (i32 block = 0; block < (leader ? blocks_ : crew_.block()); ++block) total += totals_of(block)[key];
-      if (leader) call_.ledger.sent().words[key] = total;
+      if (leader) core::record_count(call_, frame, key, total);
       for (const i32 warp : core::below(leader ? 0 : warps_)) counters_[warp * keys_ + key] += total;
     }
     for (const i32 block : core::Indices(lane_id(), blocks_, kWarp))
