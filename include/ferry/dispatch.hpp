@@ -115,7 +115,7 @@ struct Route {
 enum class Part : std::uint8_t { table, origins, rows, scales, experts, weights };
 
 /// Supplies the memory of each array, empty ones too, aligned to 16 bytes. `route` has the sizes that it
-/// needs. A dispatch that does not wait for its counts asks for `origins` before `table`. One that has
+/// needs. A dispatch asks for `origins` before `table`, unless it must wait to learn their size. One that has
 /// `Outputs::expected_rows` may ask twice for all but `table`.
 using Allocator = std::function<std::shared_ptr<void>(std::size_t bytes, Part part, const Route& route)>;
 

@@ -41,7 +41,11 @@ class OutputMaker {
     for (const Part part : kSizedByCounts) {
       if (at(part).is_none()) continue;
       const Form form = form_of(part, route.origins.rows, route);
-      at(part).attr("as_strided_")(form.sizes, form.strides);
+      if (part == Part::scales && outputs_.scale_order == ScaleOrder::column_major) {
+        at(part).attr("as_strided_")(form.sizes, form.strides);
+      } else {
+        at(part).attr("resize_")(*form.sizes);  // which is quicker
+      }
     }
   }
 
@@ -65,6 +69,8 @@ class OutputMaker {
   void* supply(std::size_t bytes, Part part, const Route& route) {
     if (part == Part::origins && outputs_.joined_route && route.table.data == nullptr)
       return join(bytes, route);
+    if (part == Part::origins && joined_table_ != nullptr)
+      at(Part::table).attr("resize_")(route.table_words());
     const auto tokens = static_cast<std::int64_t>(bytes / sizeof(std::int32_t)) / origin_words(route);
     return keep(part, make(part, form_of(part, tokens, route), dtype_of(part, route)));
   }

@@ -70,7 +70,7 @@ class Pool:
         would otherwise take another."""
         elements = math.prod(shape)
         step = 1 << max(elements.bit_length() - 4, 0)
-        return self.empty((-(-elements // step) * step,), (1,), dtype).resize_(shape)
+        return self.empty((-(-elements // step) * step,), (1,), dtype).resize_(*shape)
 
     def _has_free_block(self, size: int) -> bool:
         stream = torch.cuda.current_stream(self._device).cuda_stream

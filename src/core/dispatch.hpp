@@ -130,12 +130,11 @@ FERRY_HD Agreement agree(Clerks& clerks, const Crew& crew, const DispatchCall& c
 
 // Finds the ranks whose hosts have yet to make their outputs, and returns whether there are any. A barrier.
 template <class Crew>
-FERRY_HD bool offers_follow(Crew& crew, const DispatchCall& call, const Frame& frame) {
+FERRY_HD bool offers_follow(Crew& crew, const Frame& frame) {
   bool some = false;
   for (const i32 rank : by_rank(crew, frame.lane)) {
     const bool waits = frame.present(rank) && frame.header(rank).host_waits;
-    some |= frame.peers[rank].offer_follows =
-        waits && !frame.offer(rank).suits(rows_needed(call, frame, rank));
+    some |= frame.peers[rank].offer_follows = waits && !frame.offer(rank).suits(frame.needs[rank]);
   }
   return crew.any(some);
 }
@@ -165,14 +164,17 @@ FERRY_HD Outcome await_offers(Crew& crew, const DispatchCall& call, const Frame&
 template <class Clerks>
 FERRY_HD Outcome place_rows(Clerks& clerks, const DispatchCall& call, const Frame& frame) {
   if (clerks.thread() == 0) *frame.strides = {call.out_scales.scales.column_stride, call.max_tokens};
-  line_up_experts(clerks, call, frame);
-  clerks.sync();
-  if (refuse_overflow(clerks, call, frame) || refuse_nonsense(clerks, call, frame)) return Outcome::refused;
-  if (call.steps.tally) [[unlikely]] {
+  const bool usual = line_up_ranks(clerks, call, frame);
+  if ((!usual && refuse_overflow(clerks, call, frame)) || refuse_nonsense(clerks, call, frame))
+    return Outcome::refused;
+  if (usual) [[likely]]
+    return Outcome::ok;
+
+  if (call.steps.tally) {
     if (clerks.thread() == 0) *frame.strides = strides_by_counts(call, frame);
     if (frame.leads) post_tally(clerks, call, frame);
   }
-  if (!offers_follow(clerks, call, frame) || !moves_rows(call, frame)) return Outcome::ok;
+  if (!offers_follow(clerks, frame) || !moves_rows(call, frame)) return Outcome::ok;
   return await_offers(clerks, call, frame);
 }
 

@@ -138,7 +138,7 @@ FERRY_HD void void_lost_rows(Crew& crew, const DispatchCall& call, const Frame& 
 // For a launch whose host has not seen the counts.
 FERRY_HD Strides strides_by_counts(const DispatchCall& call, const Frame& frame) {
   const bool by_column = call.out_scales.order == ScaleOrder::column_major;
-  const i64 column = ScaleOutput::column_length(rows_needed(call, frame, frame.lane.rank));
+  const i64 column = ScaleOutput::column_length(frame.needs[frame.lane.rank]);
   return {by_column ? column * call.header.shape.scale_size : call.out_scales.scales.column_stride,
           call.max_tokens > 0 ? call.max_tokens : frame.header(busiest_rank(frame)).tokens};
 }

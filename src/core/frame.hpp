@@ -103,7 +103,7 @@ struct Tables {
   i32 letter_bytes;  // 0: there is no room for them
   i32* starts;       // dispatch: the rows of the experts before each, on its rank
   i32* lower;        // dispatch: the picks of each expert by the ranks below this one
-  i32* needs;        // dispatch: the rows of each rank's experts, or in slabs those of its fullest
+  i32* needs;        // dispatch: the rows of each rank's output, or of its fullest slab
   i32* totals;       // dispatch: the picks of each local expert
 
   FERRY_HD Tables(byte* memory, i32 ranks, i32 experts)

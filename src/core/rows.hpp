@@ -80,26 +80,42 @@ FERRY_HD void add_up_counts(Crew& crew, const DispatchCall& call, const Frame& f
   for (const i32 rank : by_rank(crew, frame.lane, 1)) frame.peers[rank].ledger = entry_of(call, frame, rank);
 }
 
-// Puts each rank's experts one after another. It needs a barrier before and after.
-template <class Crew>
-FERRY_HD void line_up_experts(Crew& crew, const DispatchCall& call, const Frame& frame) {
-  using Lanes = typename Crew::Lanes;
+// The lanes put a rank's experts one after another, and return the rows that its `max_rows` must cover.
+template <class Lanes>
+FERRY_HD i32 line_up_experts(const DispatchCall& call, const Frame& frame, i32 rank) {
   const Seating& seating = call.reader.seating;
-  for (const i32 rank : by_warp(crew, frame.lane)) {
-    const i32 end = seating.first_seat(rank + 1);
-    u32 before = 0;
-    u32 fullest = 0;
-    for (const i32 first : Indices(seating.first_seat(rank), end, Lanes::kLanes)) {
-      const i32 seat = first + Lanes::lane();
-      const u32 rows = seat < end ? frame.starts[seat] : 0;
-      const u32 start = before + Lanes::total_below(rows);
-      if (seat < end) frame.starts[seat] = static_cast<i32>(start);
-      before += Lanes::total(rows);
-      fullest = std::max(fullest, Lanes::most(rows));
-    }
-    const bool slabs = call.header.shape.layout == Layout::slabs;
-    if (Lanes::lane() == 0) frame.needs[rank] = static_cast<i32>(slabs ? fullest : before);
+  const i32 end = seating.first_seat(rank + 1);
+  u32 before = 0;
+  u32 fullest = 0;
+  for (const i32 first : Indices(seating.first_seat(rank), end, Lanes::kLanes)) {
+    const i32 seat = first + Lanes::lane();
+    const u32 rows = seat < end ? frame.starts[seat] : 0;
+    const u32 start = before + Lanes::total_below(rows);
+    if (seat < end) frame.starts[seat] = static_cast<i32>(start);
+    before += Lanes::total(rows);
+    fullest = std::max(fullest, Lanes::most(rows));
   }
+  const Layout layout = call.header.shape.layout;
+  if (layout == Layout::compact) return tokens_below(frame, rank, frame.lane.ranks);
+  return static_cast<i32>(layout == Layout::slabs ? fullest : before);
+}
+
+// Lines up every rank's experts, and returns whether the call is as most are: no host waits, and no output
+// overflows. It needs a barrier before, and is one.
+template <class Crew>
+FERRY_HD bool line_up_ranks(Crew& crew, const DispatchCall& call, const Frame& frame) {
+  using Lanes = typename Crew::Lanes;
+  bool unusual = call.steps.tally;
+  for (const i32 rank : by_warp(crew, frame.lane)) {
+    const i32 rows = line_up_experts<Lanes>(call, frame, rank);
+    if (Lanes::lane() == 0) frame.needs[rank] = rows;
+    if (!frame.present(rank)) continue;
+    const Header& header = frame.header(rank);
+    unusual |= header.host_waits || rows > header.max_rows;
+    for (const i32 other : Indices(Lanes::lane(), frame.lane.ranks, Lanes::kLanes).once_if_lean())
+      unusual |= frame.present(other) && frame.header(other).tokens > header.max_tokens;
+  }
+  return !crew.any(unusual);
 }
 
 // The first row of an expert on the rank that holds it.
@@ -111,12 +127,6 @@ FERRY_HD i32 first_row(const DispatchCall& call, const Frame& frame, i32 owner, 
 // The row of a pick whose `in_expert` counts those of the lower ranks too.
 FERRY_HD i32 row_of(const DispatchCall& call, const Frame& frame, const Pick& pick) {
   return first_row(call, frame, pick.rank, pick.seat) + pick.in_expert;
-}
-
-// What a rank's `max_rows` must cover.
-FERRY_HD i32 rows_needed(const DispatchCall& call, const Frame& frame, i32 rank) {
-  const bool compact = call.header.shape.layout == Layout::compact;
-  return compact ? tokens_below(frame, rank, frame.lane.ranks) : frame.needs[rank];
 }
 
 // Among the rank's own experts.
@@ -151,9 +161,7 @@ FERRY_HD bool refuse_overflow(Crew& crew, const DispatchCall& call, const Frame&
   };
   return refuse_if(
       crew, frame,
-      [&](i32 rank) {
-        return over_tokens(rank) || rows_needed(call, frame, rank) > frame.header(rank).max_rows;
-      },
+      [&](i32 rank) { return over_tokens(rank) || frame.needs[rank] > frame.header(rank).max_rows; },
       [&](i32 rank, Report& report) {
         if (over_tokens(rank)) {
           report.problem = Problem::too_many_tokens;
@@ -163,7 +171,7 @@ FERRY_HD bool refuse_overflow(Crew& crew, const DispatchCall& call, const Frame&
           report.limit = frame.header(rank).max_tokens;
         } else {
           report.problem = Problem::overflow;
-          report.value = rows_needed(call, frame, rank);
+          report.value = frame.needs[rank];
           report.place = call.header.shape.layout == Layout::slabs ? fullest_slab(call, frame, rank) : -1;
           report.limit = frame.header(rank).max_rows;
         }

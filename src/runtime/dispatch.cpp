@@ -113,8 +113,8 @@ class Dispatcher {
       if (bounded) call_.header.max_rows = static_cast<i32>(bounded_rows(route_, routing.max_rows));
       if (routing.max_tokens > 0) call_.header.max_tokens = static_cast<i32>(routing.max_tokens);
       if (!waits) return size_outputs(route_.ranks * route_.max_tokens, call_.header.max_rows);
-      make_table();
       make_expected_outputs();
+      if (route_.table.data == nullptr) make_table();
       size_outputs_by(wait_for_counts());
     });
   }

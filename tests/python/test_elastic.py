@@ -72,6 +72,19 @@ def test_the_handle(rank):
 
 
 @ranks(2)
+def test_handles_while_sizes_hold_and_jump(rank):
+    buffer = elastic(tokens=64)
+    for expand in (False, True):
+        for seed, tokens in enumerate((60, 64, 56, 20, 18, 64)):
+            batch = Batch([tokens, tokens], seed=seed, ids=[0, 6, -1])
+            rows, _, _, handle, _ = dispatch(buffer, batch, do_expand=expand)
+            same(buffer.combine(rows, handle)[0], batch.once_a_rank())
+            assert handle.num_recv_tokens == len(rows) == 2 * tokens
+            assert handle.recv_src_metadata[:, 0].tolist() == [64 * s + t for s, t in batch.tokens_here()]
+            same(buffer.combine(rows, handle)[0], batch.once_a_rank())
+
+
+@ranks(2)
 def test_sm_counts(rank):
     class Spy:
         def __getattr__(self, name):
