@@ -26,9 +26,9 @@ class OutputMaker {
         try {
           return supply(bytes, part, route);
         } catch (const nb::python_error& error) {
-          if (guessed_ && error.matches(PyExc_RuntimeError))
-            throw std::bad_alloc();  // The call may need less.
-          throw;
+          if (!guessed_ || !error.matches(PyExc_RuntimeError)) throw;
+          start_over();  // The call may need less.
+          throw std::bad_alloc();
         }
       });
       return std::shared_ptr<void>(std::shared_ptr<void>(), data);
@@ -59,7 +59,7 @@ class OutputMaker {
 
   nb::object& at(Part part) { return made_.at(static_cast<int>(part)); }
 
-  // The origins come first. If they come again, the expected outputs have not suited, or could not be made.
+  // The origins come first. If they come again, the expected outputs have not suited.
   void start_over() {
     guessed_ = std::exchange(expects_rows_, false);
     for (const Part part : kSizedByCounts) at(part) = nb::none();

@@ -133,6 +133,26 @@ def test_no_memory_for_the_expected_output(rank):
 
 
 @ranks(2)
+def test_no_memory_at_all_while_sizes_are_steady(rank):
+    def unless_full(*form, make=torch.empty_strided, **options):
+        if full:
+            raise torch.OutOfMemoryError("no room")
+        return make(*form, **options)
+
+    batch, full = Batch([5, 6]), False
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "empty_strided", unless_full)
+        with ferry.Group() as group:
+            for _ in range(2):
+                round_trip(group, batch)
+            full = rank == 1
+            with pytest.raises(torch.OutOfMemoryError if rank else ferry.Refused):
+                round_trip(group, batch)
+            full = False
+            round_trip(group, batch)
+
+
+@ranks(2)
 def test_a_late_rank_holds_up_no_other_thread(rank):
     """The late rank comes only when the other's second thread has run."""
     batch = Batch([5, 6])
