@@ -97,6 +97,7 @@ FERRY_HD void do_paperwork(const Clerks& clerks, const DispatchCall& call, const
     if (call.zero_padding) zero_rows(in_warp, call, frame, start + frame.totals[expert], start + rows);
   }
   if (shape.layout != Layout::slabs) {
+    // Along an old route an absent rank keeps its compact rows, which `needs` leaves out.
     const i32 used = shape.layout == Layout::compact ? frame.tokens_received() : frame.needs[me];
     label_unused(among_all, call, used, call.out_row_count);
   }

@@ -22,29 +22,33 @@ FERRY_HD Item item_at(u32 position, u32 tokens) {
   return {static_cast<i32>(position / tokens), static_cast<i32>(position % tokens)};
 }
 
-class TokenWalk {
+// An agent's place in the passes over this rank's own tokens.
+class Walk {
  public:
-  FERRY_HD TokenWalk(Post post, i32 tokens, i32 pieces)
-      : next_(post.index), stride_(post.count), tokens_(tokens), end_(static_cast<u32>(tokens) * pieces) {}
-
-  [[nodiscard]] FERRY_HD bool done() const { return next_ >= end_; }
-  [[nodiscard]] FERRY_HD Item item() const { return item_at(next_, tokens_); }
-  [[nodiscard]] FERRY_HD bool last() const { return end_ - next_ <= stride_; }
-  [[nodiscard]] FERRY_HD Item upcoming() const { return item_at(next_ + stride_, tokens_); }
-  FERRY_HD void advance() { next_ += stride_; }
-
- private:
-  u32 next_, stride_, tokens_, end_;
-};
-
-// The same walk, but after its first item an agent takes whichever is next. So a slow one holds up no other.
-class ClaimingWalk {
- public:
-  FERRY_HD ClaimingWalk(Post post, i32 tokens, i32 pieces)
+  FERRY_HD Walk(Post post, i32 tokens, i32 pieces)
       : next_(post.index), agents_(post.count), tokens_(tokens), end_(static_cast<u32>(tokens) * pieces) {}
 
   [[nodiscard]] FERRY_HD bool done() const { return next_ >= end_; }
   [[nodiscard]] FERRY_HD Item item() const { return item_at(next_, tokens_); }
+
+ protected:
+  u32 next_, agents_, tokens_, end_;
+};
+
+// The agents take the items in turn.
+class TokenWalk : public Walk {
+ public:
+  using Walk::Walk;
+
+  [[nodiscard]] FERRY_HD bool last() const { return end_ - next_ <= agents_; }
+  [[nodiscard]] FERRY_HD Item upcoming() const { return item_at(next_ + agents_, tokens_); }
+  FERRY_HD void advance() { next_ += agents_; }
+};
+
+// After its first item, an agent takes whichever is next. So a slow one holds up no other.
+class ClaimingWalk : public Walk {
+ public:
+  using Walk::Walk;
 
   // Once before each `advance`. Only that waits for the answer.
   template <class Agent>
@@ -59,7 +63,6 @@ class ClaimingWalk {
   }
 
  private:
-  u32 next_, agents_, tokens_, end_;
   u32 ticket_ = 0;
 };
 

@@ -165,6 +165,7 @@ class Dispatcher {
     call_.reader.seating = seating_of(route_.placement, route_.experts, route_.ranks);
     call_.alignment = core::Divisor(route_.alignment);
     call_.local_experts = route_.local_experts;
+    call_.max_tokens = static_cast<i32>(route_.max_tokens);
     call_.zero_padding = outputs_.zero_padding;
     check_range("expected_rows", outputs_.expected_rows, 0, INT32_MAX);
 
@@ -242,7 +243,6 @@ class Dispatcher {
   }
 
   const core::Tally& wait_for_counts() {
-    call_.max_tokens = static_cast<i32>(route_.max_tokens);
     core::Tally& tally = call_.lane.mailbox->tally;
     core::store_relaxed(tally.agreed, 0U);
     turn_.run(call_, {.open = true, .exchange = true, .tally = true});
@@ -265,7 +265,7 @@ class Dispatcher {
       turn_.join_streams();
       drop_outputs();
     }
-    route_.max_tokens = tally.max_tokens;
+    route_.max_tokens = call_.max_tokens = tally.max_tokens;
     received_.host_expert_counts.assign(counts.begin(), counts.end());
     size_outputs(tally.tokens, rows);
   }
@@ -277,7 +277,6 @@ class Dispatcher {
     route_.rows = slabs ? rows * route_.local_experts : rows;
     check_range("the rows of the output", route_.rows, 0,
                 INT32_MAX / (route_.layout == Layout::compact ? route_.picks : 1));
-    call_.max_tokens = static_cast<i32>(route_.max_tokens);
     make(route_.origins, Part::origins, Type::int32, std::min(tokens, route_.rows),
          core::kFirstRow + route_.picks);
     if (route_.table.data == nullptr) make_table();
