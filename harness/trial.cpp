@@ -197,10 +197,15 @@ void Trial::spoil_sum() {
 
 Received Trial::round_trip(const Launch& launch, bool experts_in_pool) {
   Received received = group_.dispatch(tokens_, routing_, launch, outputs());
-  check(received);
-  run_experts(received.route, experts_in_pool);
-  group_.combine(expert_rows_, received.route, sum_, launch);
-  check_sum();
+  try {
+    check(received);
+    run_experts(received.route, experts_in_pool);
+    group_.combine(expert_rows_, received.route, sum_, launch);
+    check_sum();
+  } catch (const Mismatch&) {
+    group_.check();  // A call that failed leaves wrong data, and its own error says why.
+    throw;
+  }
   group_.check();
   return received;
 }
