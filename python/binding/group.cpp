@@ -2,8 +2,6 @@
 
 #include <nanobind/stl/vector.h>
 
-#include <bit>
-
 #include "outputs.hpp"
 #include "waiting.hpp"
 
@@ -11,8 +9,6 @@ namespace ferry::python {
 namespace {
 
 constexpr std::initializer_list<Type> kAnyType{};
-
-Stream stream_at(std::uintptr_t address) { return std::bit_cast<Stream>(address); }
 
 std::int64_t received_row_bytes(const Tokens& tokens) {
   return tokens.received_columns() * (tokens.quantizer == Quantizer::none ? size_of(tokens.rows.type) : 1);

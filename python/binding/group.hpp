@@ -8,6 +8,7 @@
 #include "ferry/group.hpp"
 #include "forecast.hpp"
 #include "tensors.hpp"
+#include "waiting.hpp"
 
 namespace ferry::python {
 
@@ -122,5 +123,19 @@ class TensorGroup {
   std::shared_ptr<Group> group_;
   std::map<Layout, Forecast> forecasts_;
 };
+
+// A method of `Group` that takes no argument.
+template <auto method>
+auto unlocked(const TensorGroup& self) {
+  const std::shared_ptr<Group> group = self.open();
+  using Result = decltype((*group.*method)());
+  if constexpr (std::is_void_v<Result>) {
+    without_gil([&] { (*group.*method)(); });
+  } else {
+    Result result{};
+    without_gil([&] { result = (*group.*method)(); });
+    return result;
+  }
+}
 
 }  // namespace ferry::python

@@ -4,8 +4,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <bit>
-
 #include "waiting.hpp"
 
 namespace ferry::python {
@@ -60,15 +58,9 @@ void bind_masking(nb::module_& m, nb::class_<TensorGroup>& bound) {
       .def_ro("rejoining", &Member::rejoining);
   bound.def("list_masked", &TensorGroup::list_masked, nb::arg().none(), nb::arg())
       .def("lost_tokens", &TensorGroup::lost_tokens)
-      .def("members",
-           [](const TensorGroup& self) {
-             const std::shared_ptr<Group> group = self.open();
-             std::vector<Member> members;
-             without_gil([&] { members = group->members(); });
-             return members;
-           })
+      .def("members", &unlocked<&Group::members>)
       .def("mask", [](const TensorGroup& self, int rank,
-                      std::uintptr_t stream) { self.open()->mask(rank, std::bit_cast<Stream>(stream)); })
+                      std::uintptr_t stream) { self.open()->mask(rank, stream_at(stream)); })
       .def("rejoin", [](const TensorGroup& self, const std::vector<int>& ranks, bool wait) {
         const std::shared_ptr<Group> group = self.open();
         without_gil([&] { group->rejoin(ranks, wait); });

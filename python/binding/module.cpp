@@ -97,7 +97,6 @@ void bind_route(nb::module_& m) {
   field("experts", &Route::experts);
   field("local_experts", &Route::local_experts);
   field("picks", &Route::picks);
-  field("layout", &Route::layout);
   field("tokens", &Route::tokens);
   field("max_tokens", &Route::max_tokens);
   field("rows", &Route::rows);
@@ -141,20 +140,6 @@ nb::object allocate_on_host(const TensorGroup& self, std::int64_t bytes) {
   return nb::cast(nb::ndarray<nb::pytorch, std::uint8_t>(data, {static_cast<std::size_t>(bytes)}, owner));
 }
 
-// A method of `Group` that takes no argument.
-template <auto method>
-auto unlocked(const TensorGroup& self) {
-  const std::shared_ptr<Group> group = self.open();
-  using Result = decltype((*group.*method)());
-  if constexpr (std::is_void_v<Result>) {
-    without_gil([&] { (*group.*method)(); });
-  } else {
-    Result result{};
-    without_gil([&] { result = (*group.*method)(); });
-    return result;
-  }
-}
-
 void bind_group(nb::module_& m) {
   nb::class_<TensorGroup> bound(m, "Group");
   bind_masking(m, bound);
@@ -166,7 +151,7 @@ void bind_group(nb::module_& m) {
              std::chrono::milliseconds timeout, bool allow_slower_link, bool once_a_node, Torch::Names names,
              const OnTimeout& on_timeout, bool masks, const nb::object& store) {
             GroupOptions options = options_on(device);
-            options.stream = std::bit_cast<Stream>(stream);
+            options.stream = stream_at(stream);
             options.lanes = lanes;
             options.staging_bytes = staging_bytes;
             options.pool_bytes = pool_bytes;

@@ -4,8 +4,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
-#include <bit>
-
 #include "ferry/permute.hpp"
 #include "tensors.hpp"
 #include "waiting.hpp"
@@ -102,7 +100,7 @@ class TensorPermuter {
   void run(Method method, const char* name, std::uintptr_t stream, Read read_arguments) const {
     try {
       const auto arguments = read_arguments();
-      without_gil([&] { std::invoke(method, permuter_, arguments, std::bit_cast<Stream>(stream)); });
+      without_gil([&] { std::invoke(method, permuter_, arguments, stream_at(stream)); });
     } catch (const Complaint& complaint) {
       throw InvalidArgument(fmt::format("ferry: {}: the caller {}", name, complaint.what()));
     }

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <initializer_list>
 #include <map>
 #include <optional>
@@ -18,6 +19,8 @@
 namespace ferry::python {
 
 namespace nb = nanobind;
+
+inline Stream stream_at(std::uintptr_t address) { return std::bit_cast<Stream>(address); }
 
 // What is wrong with an argument, in words that follow "rank N".
 class Complaint : public std::runtime_error {

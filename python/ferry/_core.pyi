@@ -109,7 +109,6 @@ class Route:
     experts: int
     local_experts: int
     picks: int
-    layout: Layout
     tokens: int
     max_tokens: int
     rows: int

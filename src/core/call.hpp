@@ -174,6 +174,8 @@ struct DispatchCall : Call {
 
   // A repeated dispatch reads its route and never writes it.
   [[nodiscard]] FERRY_HD bool fresh() const { return header.shape.operation == Operation::dispatch; }
+  // Of this rank's experts.
+  [[nodiscard]] FERRY_HD i32 first_seat() const { return reader.seating.first_seat(lane.rank); }
   // What a plan counts.
   [[nodiscard]] FERRY_HD i32 keys() const {
     return Counts::size(lane.ranks, header.shape.experts) + (lane.relays() ? lane.ranks : 0);

@@ -3,7 +3,7 @@
 
 #include <limits>
 
-#include "core/relay_roles.hpp"
+#include "core/relay.hpp"
 
 namespace ferry::core {
 

@@ -37,7 +37,7 @@ FERRY_HD void zero_rows(Share share, const DispatchCall& call, const Frame& fram
 // Writes the counts that the caller and later calls read.
 FERRY_HD void record_route(Share share, const DispatchCall& call, const Frame& frame) {
   const Lane& lane = frame.lane;
-  const i32 first_seat = call.reader.seating.first_seat(lane.rank);
+  const i32 first_seat = call.first_seat();
   const bool compact = call.header.shape.layout == Layout::compact;
   for (const i32 expert : share.of(call.local_experts)) {
     const i32 total = frame.totals[expert];
@@ -90,7 +90,7 @@ FERRY_HD void do_paperwork(const Clerks& clerks, const DispatchCall& call, const
 
   const bool padded = shape.layout != Layout::compact && shape.alignment > 1;
   for (const i32 expert : helper.of(padded ? call.local_experts : 0)) {
-    const i32 start = first_row(call, frame, me, call.reader.seating.first_seat(me) + expert);
+    const i32 start = first_row(call, frame, me, call.first_seat() + expert);
     i32 rows = call.alignment.round_up(frame.totals[expert]);
     if (shape.layout == Layout::slabs) rows = std::min(rows, call.offer.slab_rows);
     label_unused(in_warp, call, start + frame.totals[expert], start + rows);
@@ -111,7 +111,7 @@ FERRY_HD void void_rows_of(Crew& crew, const DispatchCall& call, const Frame& fr
   const Shape& shape = call.header.shape;
   const Peer& peer = frame.peers[lost];
   const i32 me = frame.lane.rank;
-  const i32 first_seat = call.reader.seating.first_seat(me);
+  const i32 first_seat = call.first_seat();
   const bool compact = shape.layout == Layout::compact;
   for (const i32 seat : Indices(first_seat, first_seat + (compact ? 1 : call.local_experts), 1)) {
     const i32 first =

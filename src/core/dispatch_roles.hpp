@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/dispatch_outputs.hpp"
-#include "core/relay_roles.hpp"
+#include "core/relay.hpp"
 
 namespace ferry::core {
 
@@ -273,7 +273,7 @@ class Unpack {
     if (!pick.valid() || pick.rank != frame_.lane.rank) return -1;
     // A note from the wire may hold anything.
     const bool checks = frame_.is_remote(source);
-    const i32 expert = pick.seat - call_.reader.seating.first_seat(frame_.lane.rank);
+    const i32 expert = pick.seat - call_.first_seat();
     if (checks && (expert < 0 || expert >= call_.local_experts)) return -1;
     if (call_.header.shape.layout == Layout::compact) return token;
     if (checks && (pick.in_expert < 0 || pick.in_expert >= frame_.totals[expert])) return -1;
@@ -284,7 +284,7 @@ class Unpack {
 
   // All of a token's picks take the same stores, so a warp writes whole sectors.
   FERRY_HD void label_pick(const Pick& pick, i32 token, i32 k, i32 row) {
-    const i32 expert = row < 0 ? -1 : pick.seat - call_.reader.seating.first_seat(frame_.lane.rank);
+    const i32 expert = row < 0 ? -1 : pick.seat - call_.first_seat();
     const bool compact = call_.header.shape.layout == Layout::compact;
     if (compact || row >= 0)
       label(call_, compact ? token * call_.header.shape.picks + k : row, expert, row < 0 ? 0 : pick.weight);

@@ -31,8 +31,7 @@ FERRY_HD i32 tokens_below(const Frame& frame, i32 receiver, i32 end) {
 FERRY_HD const i32* picks_of(const DispatchCall& call, const Frame& frame, i32 rank) {
   if (frame.present(rank)) return &frame.counts(rank).picks_of(0);
   if (call.fresh()) return reinterpret_cast<const i32*>(frame.lane.zeros);
-  return call.ledger.picks_from(rank, call.header.shape.experts, call.local_experts) -
-         call.reader.seating.first_seat(frame.lane.rank);
+  return call.ledger.picks_from(rank, call.header.shape.experts, call.local_experts) - call.first_seat();
 }
 
 FERRY_HD i32 tokens_from(const DispatchCall& call, const Frame& frame, i32 rank) {
@@ -56,7 +55,7 @@ FERRY_HD void add_up_counts(Crew& crew, const DispatchCall& call, const Frame& f
   const Shape& shape = call.header.shape;
   const i32 me = frame.lane.rank;
   const i32 ranks = frame.lane.ranks;
-  const i32 first = call.reader.seating.first_seat(me);
+  const i32 first = call.first_seat();
   if (frame.lane.masks()) {
     for (const i32 rank : by_rank(crew, frame.lane)) frame.peers[rank].picks = picks_of(call, frame, rank);
     crew.sync();
@@ -183,7 +182,7 @@ FERRY_HD bool refuse_overflow(Crew& crew, const DispatchCall& call, const Frame&
 template <class Crew>
 FERRY_HD bool refuse_nonsense(Crew& crew, const DispatchCall& call, const Frame& frame) {
   if (!frame.lane.spans_nodes()) return false;
-  const i32 first = call.reader.seating.first_seat(frame.lane.rank);
+  const i32 first = call.first_seat();
   const i32 end = first + call.local_experts;
   const i32 rows = end == first ? 0 : frame.starts[end - 1] + frame.totals[end - 1 - first];
   if (frame.tokens_received() <= rows) return false;

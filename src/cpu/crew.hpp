@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/dispatch.hpp"
+#include "core/relay_roles.hpp"
 #include "cpu/cast.hpp"
 #include "cpu/copy.hpp"
 #include "cpu/idler.hpp"

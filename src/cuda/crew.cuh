@@ -1,6 +1,7 @@
 // A block as a crew of the protocol, and a warp as an agent. See core/frame.hpp.
 #pragma once
 
+#include "core/relay_roles.hpp"
 #include "cuda/mover.cuh"
 #include "cuda/plan.cuh"
 #include "cuda/threads.cuh"

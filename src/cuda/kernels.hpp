@@ -1,7 +1,7 @@
 // The kernels, for a host compiler to launch. Each takes its call and a `Geometry`.
 #pragma once
 
-#include "core/call.hpp"
+#include "core/portable.hpp"
 
 namespace ferry::gpu {
 
@@ -32,10 +32,10 @@ inline constexpr i32 kPieceBytes = 3584;
 inline constexpr i32 kPorterThreads = 128;
 inline constexpr i32 kPlacerThreads = 512;
 
-Kernel tally_kernel();
-Kernel place_kernel();
 Kernel scatter_at_once_kernel();
 // These take only their call.
+Kernel tally_kernel();
+Kernel place_kernel();
 Kernel scatter_kernel(bool aligned);
 Kernel slab_kernel(bool aligned);
 Kernel gather_kernel(bool aligned);

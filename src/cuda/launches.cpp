@@ -123,7 +123,7 @@ void enqueue(Plan plan, const void* call, Stream stream) {
 
 Launcher::Launcher(const cudaDeviceProp& properties, bool force_vector_copies)
     : sms_(properties.multiProcessorCount) {
-  constexpr i32 kStaticSharedBytes = 1024;  // room for the scan's
+  constexpr i32 kStaticSharedBytes = 1024;  // for `Crew::told`, and the permutes' scan
   shared_bytes_ = static_cast<i32>(properties.sharedMemPerBlockOptin) - kStaticSharedBytes;
   const auto load = [&](std::initializer_list<Kernel> kernels) {
     for (const Kernel kernel : kernels) {

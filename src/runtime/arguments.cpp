@@ -49,7 +49,7 @@ void check_memory(const backend::Backend& backend, const ConstView& view, const 
 }  // namespace
 
 core::Input input(const backend::Backend& backend, const ConstView& view, Expect expect) {
-  if (view.name != nullptr) expect.name = view.name;
+  expect.name = name_or(view, expect.name);
   check_type(view, expect);
   check_shape(view, expect);
   check_memory(backend, view, expect);
@@ -65,8 +65,8 @@ core::Output output(const backend::Backend& backend, const View& view, const Exp
                         (view.rows <= 1 || view.row_stride > 0) &&
                         (view.rows <= 1 || view.columns <= 1 || by_row || by_column);
   if (!distinct) {
-    throw Objection("passed {} with strides ({}, {}), so its elements overlap",
-                    view.name != nullptr ? view.name : expect.name, view.row_stride, view.column_stride);
+    throw Objection("passed {} with strides ({}, {}), so its elements overlap", name_or(view, expect.name),
+                    view.row_stride, view.column_stride);
   }
   return strided(view);
 }
@@ -78,8 +78,7 @@ void check_range(std::string_view name, i64 value, i64 least, i64 most) {
 
 void check_columns(std::string_view name, const ConstView& view, i64 most) {
   if (view.columns >= 1 && view.columns <= most) return;
-  check_range(fmt::format("the columns of {}", view.name != nullptr ? view.name : name), view.columns, 1,
-              most);
+  check_range(fmt::format("the columns of {}", name_or(view, name)), view.columns, 1, most);
 }
 
 i32 row_bytes(std::string_view name, const ConstView& view) {

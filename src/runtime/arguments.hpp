@@ -44,6 +44,11 @@ inline core::Output output(const backend::Backend& backend, const std::optional<
   return view ? output(backend, *view, expect) : core::Output{};
 }
 
+// What the caller calls an array.
+inline std::string_view name_or(const ConstView& view, std::string_view usual) {
+  return view.name != nullptr ? view.name : usual;
+}
+
 void check_range(std::string_view name, i64 value, i64 least, i64 most);
 
 void check_columns(std::string_view name, const ConstView& view, i64 most);

@@ -1,5 +1,6 @@
 // The host's side of `Group::count`. It takes no turn, so its errors are this rank's alone.
 #include "runtime/calls.hpp"
+#include "runtime/messages.hpp"
 #include "runtime/routes.hpp"
 
 namespace ferry::runtime {
@@ -10,12 +11,11 @@ void count(Engine& engine, const Routing& routing, const PickCounts& counts, Str
   const ConstView& picks = routing.picks;
   const core::Input ids = input(backend, picks, {"picks", {Type::int32, Type::int64}});
   check_range("experts", routing.experts, 1, kMaxExperts);
-  check_columns("picks", picks, kMaxPicks);
-  check_range("the number of tokens", picks.rows, 0, kMaxGroupPicks / picks.columns);
+  const i32 columns = picks_a_token("picks", picks);
   check_placement(engine, routing.placement, routing.experts);
 
   const core::CountCall call{
-      .reader = {ids, picks.type, static_cast<i32>(picks.columns), routing.experts,
+      .reader = {ids, picks.type, columns, routing.experts,
                  seating_of(routing.placement, routing.experts, ranks)},
       .tokens = static_cast<i32>(picks.rows),
       .ranks = ranks,
@@ -28,8 +28,7 @@ void count(Engine& engine, const Routing& routing, const PickCounts& counts, Str
     throw Objection("passed a mask with gaps");
   backend.launch_local(&call, stream);
 } catch (const Objection& objection) {
-  throw InvalidArgument(fmt::format("ferry: rank {0}: count: rank {0} {1}", engine.rank(), objection.what()),
-                        engine.rank());
+  throw_invalid(engine.rank(), "count", objection.what());
 }
 
 }  // namespace ferry::runtime

@@ -93,7 +93,7 @@ void Engine::connect_as_replacement(Roster::Card card) {
   register_self();
   const std::vector<Registration> latest = registrations(membership_);
   for (i32 peer = 0; peer < ranks(); ++peer) {
-    if (peer != rank() && !is_remote(peer)) door_->knock(peer, latest[peer].door);
+    if (peer != rank() && !roster_->is_remote(peer)) door_->knock(peer, latest[peer].door);
   }
   if (network_) network_->start(introductions_of(latest));
   eras_.newcomer = true;
@@ -118,7 +118,7 @@ void Engine::equip() {
                 [this](std::string_view line) { log(line); });
   lanes_.emplace(rank(), options_.lanes);
   watchdog_.emplace(rank(), mail_, Lookout(*roster_, rank(), network_ ? &network_->proxy() : nullptr),
-                    Recorder(*backend_, (*roster_)[0].nonce, lane(0), options_.lanes), options_);
+                    Recorder(*backend_, (*roster_)[0].nonce, lane(0)), options_);
   if (!masks()) return;
   start_era(0);
   if (membership_.store.set) door_.emplace(rank(), fabric_->window_memory());
@@ -248,7 +248,7 @@ void Engine::set_timeout(std::chrono::milliseconds timeout) {
   try {
     check_timeout(timeout);
   } catch (const InvalidArgument& error) {
-    throw InvalidArgument(fmt::format("ferry: rank {}: {}", rank(), error.what()), rank());
+    throw_invalid(rank(), error.what());
   }
   change_deadline(timeout, 0);
 }
@@ -292,11 +292,11 @@ core::Lane Engine::lane(i32 index) const {
 }
 
 core::Addresses Engine::addresses(i32 peer) const {
-  return is_remote(peer) ? network_->addresses(peer) : fabric_->addresses(peer);
+  return roster_->is_remote(peer) ? network_->addresses(peer) : fabric_->addresses(peer);
 }
 
 void Engine::tell(i32 peer, u64& flag, u64 value) {
-  is_remote(peer) ? network_->proxy().post(flag, value) : backend_->poke(flag, value);
+  roster_->is_remote(peer) ? network_->proxy().post(flag, value) : backend_->poke(flag, value);
 }
 
 MemoryUse Engine::memory() const {
@@ -341,12 +341,12 @@ void Engine::resume() {
 }
 
 bool Engine::has_replacement(i32 rank) const {
-  return is_remote(rank) ? network_->proxy().vitals(rank).has_replacement()
-                         : door_ && door_->has_knocked(rank);
+  return roster_->is_remote(rank) ? network_->proxy().vitals(rank).has_replacement()
+                                  : door_ && door_->has_knocked(rank);
 }
 
 bool Engine::admit(i32 rank) {
-  if (is_remote(rank)) {
+  if (roster_->is_remote(rank)) {
     if (!network_->proxy().admit(rank)) return false;
     watchdog_->watch(rank, {});
     return true;

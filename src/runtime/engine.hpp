@@ -59,7 +59,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void reset();
 
   [[nodiscard]] const Eras& eras() const { return eras_; }
-  [[nodiscard]] bool reaches(i32 rank) const { return is_remote(rank) || fabric_->reaches(rank); }
+  [[nodiscard]] bool reaches(i32 rank) const { return roster_->is_remote(rank) || fabric_->reaches(rank); }
   // It is of this node, and was last known to be where this rank is not.
   [[nodiscard]] bool is_elsewhere(i32 rank) const;
   // A replacement that is not let in gives its entry in the store back, since the old process may be alive.
@@ -78,7 +78,6 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
  private:
   Roster::Card open_device(const MakeBackend& make_backend);
-  [[nodiscard]] bool is_remote(i32 peer) const { return !roster_->same_node(peer, rank()); }
   void connect();
   void open_network();
   void connect_nodes();

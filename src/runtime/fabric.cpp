@@ -27,7 +27,7 @@ Fabric::Fabric(const Membership& membership, const Roster& roster, backend::Back
   together(membership, [&] {
     std::vector<Courier::Neighbor> neighbors;
     for (i32 rank = 0; rank < ranks; ++rank) {
-      if (rank == rank_ || !roster.same_node(rank, rank_)) continue;
+      if (rank == rank_ || roster.is_remote(rank)) continue;
       // Threads share the mappings themselves, which also lets ThreadSanitizer follow the protocol.
       areas_[rank] = roster.in_this_process(rank) ? *peers[rank].areas : reserve(roster[rank].pool_bytes, {});
       if (!roster.in_this_process(rank)) neighbors.push_back({rank, peers[rank].contact});

@@ -2,6 +2,7 @@
 #include "ferry/group.hpp"
 
 #include "runtime/calls.hpp"
+#include "runtime/messages.hpp"
 #include "runtime/roll.hpp"
 #include "runtime/routes.hpp"
 
@@ -100,8 +101,7 @@ Array Group::allocate(Type type, std::int64_t rows, std::int64_t columns, Stream
   i64 bytes = 0;
   if (rows < 0 || columns < 0 || size_of(type) == 0 || __builtin_mul_overflow(rows, columns, &bytes) ||
       __builtin_mul_overflow(bytes, size_of(type), &bytes)) {
-    throw InvalidArgument(
-        fmt::format("ferry: rank {}: cannot allocate an array of [{}, {}]", rank(), rows, columns), rank());
+    runtime::throw_invalid(rank(), fmt::format("cannot allocate an array of [{}, {}]", rows, columns));
   }
   std::shared_ptr<void> storage =
       bytes == 0 ? nullptr : engine().pool().allocate(bytes, engine().backend().timeline(stream));

@@ -11,6 +11,7 @@
 
 #include "core/portable.hpp"
 #include "ferry/error.hpp"
+#include "runtime/messages.hpp"
 
 namespace ferry::runtime {
 
@@ -49,7 +50,7 @@ class Lanes {
 
   Hold resume(i32 index, u64 ticket) {
     const std::lock_guard lock(mutex_);
-    if (states_[index].ticket != ticket) fail("the group was reset after this call was sent");
+    if (states_[index].ticket != ticket) throw_invalid(rank_, "the group was reset after this call was sent");
     states_[index].held = true;
     return {*this, index};
   }
@@ -69,13 +70,14 @@ class Lanes {
     const auto count = static_cast<i32>(states_.size());
     if (wanted && *wanted >= 0 && *wanted < count) {
       if (states_[*wanted].ticket != 0)
-        fail(fmt::format("lane {} has a receive pending; finish that first", *wanted));
+        throw_invalid(rank_, fmt::format("lane {} has a receive pending; finish that first", *wanted));
       return *wanted;
     }
     for (i32 index = 0; index < count; ++index) {
       if (states_[index].ticket == 0) return index;
     }
-    fail(fmt::format("all {} lanes have a receive pending; finish one first, or raise lanes", count));
+    throw_invalid(
+        rank_, fmt::format("all {} lanes have a receive pending; finish one first, or raise lanes", count));
   }
 
   u64 next_ticket() {
@@ -87,10 +89,6 @@ class Lanes {
     const std::lock_guard lock(mutex_);
     states_[index] = {false, ticket};
     free_.notify_all();
-  }
-
-  [[noreturn]] void fail(const std::string& what) const {
-    throw InvalidArgument(fmt::format("ferry: rank {}: {}", rank_, what), rank_);
   }
 
   i32 rank_;

@@ -17,7 +17,8 @@ class Lookout {
   // Build it while all ranks are still in set-up. `proxy` is null if the group has one node.
   Lookout(const Roster& roster, i32 rank, net::Proxy* proxy) : roster_(&roster), rank_(rank), proxy_(proxy) {
     for (i32 peer = 0; peer < roster.ranks(); ++peer)
-      processes_.push_back(is_remote(peer) ? os::Process() : roster.process_of(roster[peer].process));
+      processes_.push_back(roster_->is_remote(peer) ? os::Process()
+                                                    : roster.process_of(roster[peer].process));
   }
 
   [[nodiscard]] i32 ranks() const { return roster_->ranks(); }
@@ -25,7 +26,7 @@ class Lookout {
   [[nodiscard]] Condition condition(i32 rank) const {
     if (proxy_ == nullptr) return {processes_[rank].liveness(), {}, {}};
     std::string node(roster_->node_name(rank));
-    if (!is_remote(rank)) return {processes_[rank].liveness(), std::move(node), {}};
+    if (!roster_->is_remote(rank)) return {processes_[rank].liveness(), std::move(node), {}};
     net::Health health = proxy_->vitals(rank).health();
     return {health.liveness, std::move(node), std::move(health.detail)};
   }
@@ -34,7 +35,7 @@ class Lookout {
   // connections long before it has let go of its GPU.
   void await_news_of(i32 rank, bool found_dead = false) const {
     using namespace std::chrono_literals;
-    if (is_remote(rank)) proxy_->await_news_of(rank);
+    if (roster_->is_remote(rank)) proxy_->await_news_of(rank);
     const auto is_unsettled = [&] {
       const Liveness seen = condition(rank).liveness;
       return (found_dead || processes_[rank].is_exiting()) && rank != rank_ &&
@@ -48,8 +49,6 @@ class Lookout {
   void watch(i32 rank, const os::Identity& process) { processes_[rank] = roster_->process_of(process); }
 
  private:
-  [[nodiscard]] bool is_remote(i32 rank) const { return !roster_->same_node(rank, rank_); }
-
   const Roster* roster_;
   i32 rank_;
   net::Proxy* proxy_;

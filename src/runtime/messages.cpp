@@ -107,6 +107,14 @@ std::string_view name_of(core::Operation operation) {
 // In one write, so that the lines of ranks that share a stream do not mix.
 void log_to_standard_error(std::string_view line) { fmt::print(stderr, "{}\n", line); }
 
+void throw_invalid(i32 rank, std::string_view what) {
+  throw InvalidArgument(fmt::format("ferry: rank {}: {}", rank, what), rank);
+}
+
+void throw_invalid(i32 rank, std::string_view action, std::string_view deed) {
+  throw_invalid(rank, fmt::format("{}: rank {} {}", action, rank, deed));
+}
+
 std::string name_of_call(core::Operation operation, u64 sequence, i32 rank, i32 lane) {
   return fmt::format("ferry: rank {}: {} {}{}", rank, name_of(operation), core::number_of(sequence),
                      lane == 0 ? "" : fmt::format(" in lane {}", lane));

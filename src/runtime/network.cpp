@@ -151,7 +151,7 @@ void Network::make_berths(u64 box_bytes) {
 
   byte* const inbound = memory_->base() + start;
   for (i32 rank = 0; rank < roster_.ranks(); ++rank) {
-    if (roster_.same_node(rank, rank_)) continue;
+    if (!roster_.is_remote(rank)) continue;
     byte* const in = inbound + remotes_.size() * berth_bytes;
     remotes_.push_back({rank, {in, in + half, box_bytes}});
   }

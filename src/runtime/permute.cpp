@@ -53,16 +53,10 @@ core::Integers<byte> integers_out(const Backend& backend, const std::optional<Vi
 
 i32 rows_of(std::string_view name, const ConstView& view) {
   if (view.rows < 0 || view.rows > core::kMaxPermuteRows) {
-    throw Objection("passed {} of {} rows; expected 0 to {}", view.name != nullptr ? view.name : name,
-                    view.rows, core::kMaxPermuteRows);
+    throw Objection("passed {} of {} rows; expected 0 to {}", name_or(view, name), view.rows,
+                    core::kMaxPermuteRows);
   }
   return static_cast<i32>(view.rows);
-}
-
-i32 picks_of(std::string_view name, const ConstView& view) {
-  check_columns(name, view, kMaxPicks);
-  check_range("the number of tokens", view.rows, 0, kMaxGroupPicks / view.columns);
-  return static_cast<i32>(view.columns);
 }
 
 core::GroupBounds bounds_of(const Backend& backend, const Groups& groups, i32 rows) {
@@ -101,7 +95,7 @@ core::ScaleCopy scales_of(const Backend& backend, const ScaledRows<ConstView>& f
 core::LocalPicks picks_of(const Backend& backend, const ToGroups& move) {
   const ConstView& view = move.picks;
   core::LocalPicks picks{integers(backend, view, "picks", kAny, kAny), static_cast<i32>(view.rows),
-                         picks_of("picks", view), move.first_expert,
+                         picks_a_token("picks", view), move.first_expert,
                          static_cast<i32>(move.groups.bounds.rows)};
   check_range("the first expert", move.first_expert, 0, INT32_MAX);
   if ((view.rows > 1 && view.row_stride != view.columns) ||
@@ -148,7 +142,7 @@ core::GatherCall call_of(const Backend& backend, const ToTokens& move) {
   core::GatherCall call;
   const i64 tokens = move.places.rows;
   call.places = integers(backend, move.places, "places", kAny, kAny);
-  call.picks = picks_of("places", move.places);
+  call.picks = picks_a_token("places", move.places);
   call.items = static_cast<i32>(tokens);
   take_rows(call, backend, move.rows, move.out, {"rows", kFloats}, tokens);
   call.row_count = rows_of("rows", move.rows);

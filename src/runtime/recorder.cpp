@@ -86,7 +86,7 @@ std::filesystem::path Recorder::dump(const std::filesystem::path& directory, con
   json["expert_picks"] = picks;
 
   Json& calls = json["calls"] = Json::array();
-  for (i32 lane = 0; lane < lanes_; ++lane) {
+  for (i32 lane = 0; lane < first_.count; ++lane) {
     std::vector<core::Flight> flights = read<core::Flight>(&first_.state[lane].log, core::FlightLog::kCalls);
     std::ranges::sort(flights, {}, &core::Flight::sequence);
     for (const core::Flight& flight : flights) {

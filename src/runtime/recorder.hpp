@@ -11,8 +11,8 @@ namespace ferry::runtime {
 class Recorder {
  public:
   // `group` is the same on every rank. `first` is lane 0, whose state is followed by the others'.
-  Recorder(backend::Backend& backend, u64 group, const core::Lane& first, i32 lanes)
-      : backend_(&backend), group_(group), first_(first), lanes_(lanes) {}
+  Recorder(backend::Backend& backend, u64 group, const core::Lane& first)
+      : backend_(&backend), group_(group), first_(first) {}
 
   [[nodiscard]] std::vector<Traffic> traffic() const;
   // Returns the file, which replaces this rank's earlier one for the group.
@@ -26,7 +26,6 @@ class Recorder {
   backend::Backend* backend_;
   u64 group_;
   core::Lane first_;
-  i32 lanes_;
 };
 
 }  // namespace ferry::runtime

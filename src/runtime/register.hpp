@@ -1,7 +1,7 @@
 // What each rank of a group that masks leaves in the store, for a replacement to find.
 #pragma once
 
-#include "runtime/door.hpp"
+#include "runtime/contact.hpp"
 #include "runtime/network.hpp"
 
 namespace ferry::runtime {

@@ -1,15 +1,11 @@
 #include "runtime/roll.hpp"
 
 #include "runtime/arguments.hpp"
+#include "runtime/messages.hpp"
 #include "runtime/routes.hpp"
 
 namespace ferry::runtime {
 namespace {
-
-[[noreturn]] void fail(const Engine& engine, std::string_view action, std::string_view what) {
-  throw InvalidArgument(fmt::format("ferry: rank {0}: {1}: rank {0} {2}", engine.rank(), action, what),
-                        engine.rank());
-}
 
 // It takes no turn, so its errors are this rank's alone.
 template <class Fill>
@@ -19,7 +15,7 @@ void launch(Engine& engine, std::string_view action, Stream stream, Fill fill) {
   try {
     fill(call);
   } catch (const Objection& objection) {
-    fail(engine, action, objection.what());
+    throw_invalid(engine.rank(), action, objection.what());
   }
   engine.backend().launch_local(&call, stream);
 }
@@ -44,10 +40,11 @@ Roll::Roll(const Engine& engine)
 }
 
 void check_masks(const Engine& engine, std::string_view action, std::span<const int> ranks) {
-  if (!engine.masks()) fail(engine, action, "has a group that does not mask; see on_loss");
+  if (!engine.masks()) throw_invalid(engine.rank(), action, "has a group that does not mask; see on_loss");
   for (const int rank : ranks) {
     if (rank < 0 || rank >= engine.ranks())
-      fail(engine, action, fmt::format("passed rank {}; expected 0 to {}", rank, engine.ranks() - 1));
+      throw_invalid(engine.rank(), action,
+                    fmt::format("passed rank {}; expected 0 to {}", rank, engine.ranks() - 1));
   }
 }
 

@@ -35,11 +35,11 @@ class Roster {
   [[nodiscard]] const Card& operator[](i32 rank) const { return cards_[rank]; }
   [[nodiscard]] i32 ranks() const { return static_cast<i32>(cards_.size()); }
   [[nodiscard]] bool in_this_process(i32 rank) const {
-    return same_node(rank, rank_) && cards_[rank].process == cards_[rank_].process;
+    return !is_remote(rank) && cards_[rank].process == cards_[rank_].process;
   }
 
   [[nodiscard]] const std::vector<int>& nodes() const { return nodes_; }
-  [[nodiscard]] bool same_node(i32 a, i32 b) const { return nodes_[a] == nodes_[b]; }
+  [[nodiscard]] bool is_remote(i32 rank) const { return nodes_[rank] != nodes_[rank_]; }
   [[nodiscard]] std::string_view node_name(i32 rank) const { return cards_[rank].host.view(); }
   // The ranks below `end` on the node of `rank`.
   [[nodiscard]] i32 neighbors(i32 rank, i32 end = core::kMaxRanks) const;

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "runtime/arguments.hpp"
+#include "runtime/messages.hpp"
 
 namespace ferry {
 namespace {
@@ -27,11 +28,15 @@ i64 Route::table_words() const { return layout_of(*this).words; }
 
 namespace ferry::runtime {
 
+i32 picks_a_token(std::string_view name, const ConstView& view) {
+  check_columns(name, view, kMaxPicks);
+  check_range("the number of tokens", view.rows, 0, kMaxGroupPicks / view.columns);
+  return static_cast<i32>(view.columns);
+}
+
 Placement make_placement(Engine& engine, std::span<const int> owners) {
   const i32 ranks = engine.ranks();
-  const auto fail = [&](const std::string& what) {
-    throw InvalidArgument(fmt::format("ferry: rank {}: place: {}", engine.rank(), what), engine.rank());
-  };
+  const auto fail = [&](const std::string& what) { throw_invalid(engine.rank(), "place: " + what); };
   if (owners.empty() || owners.size() > kMaxExperts) {
     fail(fmt::format("owners has {} entries; expected 1 to {}", owners.size(), kMaxExperts));
   }

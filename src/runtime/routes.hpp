@@ -20,6 +20,9 @@ namespace runtime {
 inline constexpr i64 kMaxGroupPicks = i64{1} << 30;
 inline constexpr i64 kMaxAlignment = i64{1} << 16;
 
+// Throws an `Objection` if the picks or the tokens are too many.
+i32 picks_a_token(std::string_view name, const ConstView& view);
+
 Placement make_placement(Engine& engine, std::span<const int> owners);
 
 core::Seating seating_of(const Placement& placement, i32 experts, i32 ranks);

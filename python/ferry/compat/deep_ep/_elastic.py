@@ -221,10 +221,9 @@ class _Buffer:
             self._transport.refuse("passed do_cpu_sync=False, which needs a num_max_tokens_per_rank above 0")
         rows = 0
         if expand and not sync and topk_idx is not None:
-            try:
+            # The call will refuse whichever is malformed.
+            with contextlib.suppress(ArithmeticError, AttributeError, IndexError, TypeError):
                 rows = _worst_rows(self.rank_idx, self.num_ranks, experts, max_tokens, topk_idx.shape[1], alignment)
-            except (ArithmeticError, AttributeError, IndexError, TypeError):
-                rows = 0  # the call will refuse whichever is malformed
         return _core.Routing(topk_idx, experts, _EXPANDED if expand else _COMPACT, alignment, max_tokens, rows, sync)
 
     def _check_handle(self, handle: object) -> None:

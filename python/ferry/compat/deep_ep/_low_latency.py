@@ -33,16 +33,6 @@ _OVERLAP_OPTIONS = frozenset(
 )
 
 
-def staging_for(tokens: int, picks: int, hidden: int, ranks: int) -> int:
-    """The staging in which every rank can send all the BF16 rows of a batch to one, in every lane at once.
-
-    A row travels in pieces of at most 16 KiB, each in a slot of whole lines, with 16 bytes of flags for 256.
-    """
-    pieces = -(-2 * hidden // (16 << 10))
-    slot = max(_route.round_up(-(-2 * hidden // pieces), 128), 256)
-    return LANES * ranks * _route.round_up(tokens * picks * pieces * slot, 256) * 17 // 16
-
-
 def _hook_of(pending: _core.Hook | None, stream: int) -> Hook | None:
     return None if pending is None else functools.partial(pending.receive, stream)
 
@@ -65,7 +55,12 @@ class LowLatency:
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
         """Any size works. In this one, calls of up to 8 picks a token can leave their receive to a hook."""
-        return staging_for(num_max_dispatch_tokens_per_rank, 8, hidden, num_ranks)
+        # Every rank may send all the BF16 rows of a batch to one, in every lane at once. A row travels in
+        # pieces of at most 16 KiB, each in a slot of whole lines, with 16 bytes of flags for 256.
+        rows = 8 * num_max_dispatch_tokens_per_rank
+        pieces = -(-2 * hidden // (16 << 10))
+        slot = max(_route.round_up(-(-2 * hidden // pieces), 128), 256)
+        return LANES * num_ranks * _route.round_up(rows * pieces * slot, 256) * 17 // 16
 
     def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int) -> None:
         """No call leaves anything that another would trip over, so this only raises what has failed.
