@@ -1,7 +1,7 @@
 // The calls that move no rows. One crew runs each.
 #pragma once
 
-#include "core/handshake.hpp"
+#include "core/ending.hpp"
 
 namespace ferry::core {
 

@@ -25,6 +25,7 @@ struct LaneState {
   u32 planned;  // 1 once the plan is whole
   u32 claimed;  // items that a dispatch's senders have taken after their first
   u32 left;     // the blocks that have left, and `kGaveUp`
+  u32 drained;  // those whose writes are complete. The last to leave takes away the number of the others.
   alignas(128) FlightLog log;
   alignas(128) i32 scratch[kScratchWords];  // the planner's
 };

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/combine_roles.hpp"
-#include "core/handshake.hpp"
+#include "core/ending.hpp"
 
 namespace ferry::core {
 
@@ -130,8 +130,10 @@ FERRY_HD void run(Crew& crew, const CombineCall& call) {
     stopped = !await_ranks(crew, frame, Milestone::finished, frame.sequence, FERRY_WAIT_FOR(pulls),
                            [&](i32 rank) { return !frame.is_remote(rank); });
   }
-  if (stopped || outcome == Outcome::refused) [[unlikely]]
+  if (stopped || outcome == Outcome::refused) [[unlikely]] {
+    await_writes(crew, frame);
     spoil(crew, call);
+  }
   if (stopped) abandon(crew, frame);
 }
 

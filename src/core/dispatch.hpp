@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/dispatch_roles.hpp"
+#include "core/ending.hpp"
 
 namespace ferry::core {
 
@@ -54,7 +55,7 @@ FERRY_HD bool plan(Crew& crew, const DispatchCall& call, const Frame& frame, Hea
 }
 
 // Senders that go ahead wait for no header, so they acquire the plan here. A barrier after the plan puts all
-// of it under this release.
+// of it under this release. Only for a rank with tokens: that a sender has seen it keeps it ahead of `leave`.
 template <class Crew>
 FERRY_HD void release_plan(Crew& crew, const Frame& frame) {
   if (!frame.leads || !is_scribe(crew)) return;
@@ -76,7 +77,7 @@ FERRY_HD bool open(Crew& crew, const DispatchCall& call, const Frame& frame) {
   }
   if (!await_previous_call(crew, frame)) return false;
 
-  if (sends && call.fresh()) release_plan(crew, frame);
+  if (sends && call.fresh() && header.tokens > 0) release_plan(crew, frame);
   if (frame.leads) crew.by_clerks(call, [&](auto& clerks) { publish_counts(clerks, call, frame, header); });
   if (sends) crew.template send_ahead<Scatter>(call, frame);
   return true;
@@ -164,13 +165,11 @@ FERRY_HD Outcome await_offers(Crew& crew, const DispatchCall& call, const Frame&
 template <class Clerks>
 FERRY_HD Outcome place_rows(Clerks& clerks, const DispatchCall& call, const Frame& frame) {
   if (clerks.thread() == 0) *frame.strides = {call.out_scales.scales.column_stride, call.max_tokens};
-  const bool usual = line_up_ranks(clerks, call, frame);
-  if ((!usual && refuse_overflow(clerks, call, frame)) || refuse_nonsense(clerks, call, frame))
-    return Outcome::refused;
-  if (usual) [[likely]]
-    return Outcome::ok;
-
-  if (call.steps.tally) {
+  for (const i32 rank : by_warp(clerks, frame.lane))
+    line_up_experts<typename Clerks::Lanes>(call, frame, rank);
+  clerks.sync();
+  if (refuse_overflow(clerks, call, frame) || refuse_nonsense(clerks, call, frame)) return Outcome::refused;
+  if (call.steps.tally) [[unlikely]] {
     if (clerks.thread() == 0) *frame.strides = strides_by_counts(call, frame);
     if (frame.leads) post_tally(clerks, call, frame);
   }

@@ -171,8 +171,8 @@ class Scatter {
   Deliveries<Agent> legs_;
   bool loaded_ = false;
   bool listed_ = false;
-  // Rows that go ahead do not wait for the header, so the other crews hear of the plan from crew 0.
-  bool has_plan_ = !call_.header.ahead || !call_.fresh() || frame_.leads;
+  // Rows that go ahead do not wait for the header, so their senders hear of the plan from crew 0.
+  bool has_plan_ = !call_.header.ahead || !call_.fresh();
 };
 
 // Expert side: unpacks each note as it lands, and copies the row to wherever it is not yet.

@@ -12,6 +12,7 @@
 //                         then hears both. One that is no clerk waits only for what it hears.
 //   await_launch_before() for a launch that may start before the last has ended
 //   release_next_launch()   lets that one get ready
+//   drain()               waits for this thread's stores of pieces, as `flush` does for an agent
 //   tables()              memory of the crew's own, of `table_bytes(call)`
 //   plan(call, frame)     fills the plan and its crossings. Block 0 calls `record_count` for each key.
 //   staff(duty)           how many agents the grid gives to each role
@@ -28,6 +29,7 @@
 //   prefetch_word(address), fetch_word(address)   hints, for a word that is needed later and one needed next
 //   start_copy(table, from, n), await_copies()    of whole vectors of 16 bytes
 //   credit(flag, value)   a store that is ordered after their reads
+//   sign_out(word)        adds 1 in the same way, and returns what it held
 // It also has an `Idler`, `kStepsATurn`, the arrays of `desk()`, and
 //   batch()             the pieces that it may send behind one fence
 //   kReadBack           the `Reuse` of an output row that its receiver will copy to further rows

@@ -1,7 +1,5 @@
-// How every call begins and ends: publish a header, compare all of them, and say when it is over.
+// How every call begins: publish a header, and compare all of them.
 #pragma once
-
-#include <optional>
 
 #include "core/wait.hpp"
 
@@ -311,14 +309,6 @@ FERRY_HD Outcome compare_headers(Crew& crew, const Frame& frame, const Shape& sh
   return refused ? Outcome::refused : Outcome::ok;
 }
 
-// The worst of the outcomes of the threads for which `any` is a barrier.
-template <class Any>
-FERRY_HD Outcome worst(Outcome own, Any any) {
-  if (!any(own != Outcome::ok)) [[likely]]
-    return Outcome::ok;
-  return any(own == Outcome::halted) ? Outcome::halted : Outcome::refused;
-}
-
 // For rows that are not sent ahead. They go in place where that is on offer, inside a node.
 FERRY_HD Way way_with(bool remote, bool in_place, bool wide = false) {
   if (remote) return Way::networked;
@@ -330,74 +320,6 @@ FERRY_HD Way way_from(const Frame& frame, i32 sender, bool in_place) {
   if (!frame.present(sender)) return way_with(frame.is_remote(sender), in_place);
   const Header& header = frame.header(sender);
   return header.ahead ? way_ahead(header) : way_with(frame.is_remote(sender), in_place, header.wide);
-}
-
-// The last crew to leave the launch gets its outcome, and sees what all the others did. It needs a barrier
-// before.
-template <class Crew>
-FERRY_HD std::optional<Outcome> leave(Crew& crew, const Frame& frame, Outcome own, bool last_will_wait) {
-  LaneState& state = *frame.lane.state;
-  // While this launch may wait for a peer, the next could take the SMs that the peer needs.
-  if (!last_will_wait) crew.release_next_launch();
-  u32 left = 0;
-  if (crew.thread() == 0) {
-    if (own == Outcome::halted) set_bits(state.left, LaneState::kGaveUp);
-    left = add_acq_rel(state.left, 1U) + 1;
-  }
-  const bool last = (left & ~LaneState::kGaveUp) == static_cast<u32>(crew.blocks());
-  if (last) state.left = state.counted = state.planned = state.claimed = 0;
-  if (!crew.any(last)) return std::nullopt;
-  return crew.any((left & LaneState::kGaveUp) != 0) ? Outcome::halted : own;
-}
-
-// One crew tells the peers of a group that masks that this rank has refused the call, and the host too if
-// that was on another rank's word.
-template <class Crew>
-FERRY_HD void call_off(Crew& crew, const Frame& frame) {
-  const Mailbox& mailbox = *frame.lane.mailbox;
-  if (crew.thread() == 0) {
-    const u64 last = (load_relaxed(frame.lane.mailbox->posted) - 1) % Mailbox::kRefusals;
-    i32 culprit = frame.lane.rank;
-    for (const i32 rank : below(frame.lane.ranks)) {
-      if (load_relaxed(frame.milestone(Milestone::refused, rank)) == frame.sequence) culprit = rank;
-    }
-    if (mailbox.refusals[last].sequence != frame.sequence)
-      post_refusal(frame, culprit, [](Report& report) { report.problem = Problem::called_off; });
-  }
-  announce(crew, frame, Milestone::refused);
-}
-
-// In a group that masks, the last crew may learn of a verdict or a refusal that no wait has met.
-template <class Crew>
-FERRY_HD Outcome conclude(Crew& crew, const Frame& frame, Outcome outcome) {
-  if (!frame.lane.masks()) return outcome;
-  if (halted(crew, frame.lane)) return Outcome::halted;
-  if (load_relaxed(frame.lane.state->called_off) != frame.sequence) return outcome;
-  call_off(crew, frame);
-  return Outcome::refused;
-}
-
-// Ends the call: this rank will read nothing more of it, so the peers may write the next.
-template <class Crew>
-FERRY_HD void finish(Crew& crew, const Frame& frame, Outcome outcome) {
-  const bool light = frame.errand.light && outcome == Outcome::ok;
-  if (crew.thread() == 0) {
-    if (light) frame.lane.state->light = frame.sequence;
-    if (outcome != Outcome::ok) frame.lane.state->unread = frame.sequence;
-  }
-  if (frame.lane.masks()) {
-    announce(crew, frame, Milestone::finished);
-  } else {
-    // All that this rank wrote has had a flag of its own, so this one is the credit for the whole box.
-    crew.sync();
-    for (const i32 rank : by_rank(crew, frame.lane)) {
-      frame.credit<typename Crew::Idler, typename Crew::Lanes>(
-          rank, WindowLayout::milestone(frame.peers[rank].out, Milestone::finished), frame.sequence,
-          light ? Order::patient : Order::strict);
-    }
-  }
-  if (crew.thread() == 0) frame.lane.state->sequence = frame.sequence;
-  if (is_scribe(crew)) frame.lane.state->log.end(frame.sequence, Crew::Idler::now_ns());
 }
 
 }  // namespace ferry::core

@@ -126,6 +126,10 @@ FERRY_HD T add_acq_rel(T& word, T value) {
   return AtomicRef<T, Scope::rank>(word).fetch_add(value, atomics::memory_order_acq_rel);
 }
 
+FERRY_HD void add_release(u32& word, u32 value) {
+  AtomicRef<u32, Scope::rank>(word).fetch_add(value, atomics::memory_order_release);
+}
+
 FERRY_HD void set_bits(u32& word, u32 bits) {
   AtomicRef<u32, Scope::rank>(word).fetch_or(bits, atomics::memory_order_relaxed);
 }

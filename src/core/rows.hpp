@@ -79,9 +79,9 @@ FERRY_HD void add_up_counts(Crew& crew, const DispatchCall& call, const Frame& f
   for (const i32 rank : by_rank(crew, frame.lane, 1)) frame.peers[rank].ledger = entry_of(call, frame, rank);
 }
 
-// The lanes put a rank's experts one after another, and return the rows that its `max_rows` must cover.
+// The lanes put a rank's experts one after another, and note the rows that its `max_rows` must cover.
 template <class Lanes>
-FERRY_HD i32 line_up_experts(const DispatchCall& call, const Frame& frame, i32 rank) {
+FERRY_HD void line_up_experts(const DispatchCall& call, const Frame& frame, i32 rank) {
   const Seating& seating = call.reader.seating;
   const i32 end = seating.first_seat(rank + 1);
   u32 before = 0;
@@ -95,26 +95,9 @@ FERRY_HD i32 line_up_experts(const DispatchCall& call, const Frame& frame, i32 r
     fullest = std::max(fullest, Lanes::most(rows));
   }
   const Layout layout = call.header.shape.layout;
-  if (layout == Layout::compact) return tokens_below(frame, rank, frame.lane.ranks);
-  return static_cast<i32>(layout == Layout::slabs ? fullest : before);
-}
-
-// Lines up every rank's experts, and returns whether the call is as most are: no host waits, and no output
-// overflows. It needs a barrier before, and is one.
-template <class Crew>
-FERRY_HD bool line_up_ranks(Crew& crew, const DispatchCall& call, const Frame& frame) {
-  using Lanes = typename Crew::Lanes;
-  bool unusual = call.steps.tally;
-  for (const i32 rank : by_warp(crew, frame.lane)) {
-    const i32 rows = line_up_experts<Lanes>(call, frame, rank);
-    if (Lanes::lane() == 0) frame.needs[rank] = rows;
-    if (!frame.present(rank)) continue;
-    const Header& header = frame.header(rank);
-    unusual |= header.host_waits || rows > header.max_rows;
-    for (const i32 other : Indices(Lanes::lane(), frame.lane.ranks, Lanes::kLanes).once_if_lean())
-      unusual |= frame.present(other) && frame.header(other).tokens > header.max_tokens;
-  }
-  return !crew.any(unusual);
+  const auto rows = static_cast<i32>(layout == Layout::slabs ? fullest : before);
+  if (Lanes::lane() == 0)
+    frame.needs[rank] = layout == Layout::compact ? tokens_below(frame, rank, frame.lane.ranks) : rows;
 }
 
 // The first row of an expert on the rank that holds it.

@@ -168,6 +168,7 @@ class Crew {
   }
   static void await_launch_before() {}
   static void release_next_launch() {}
+  static void drain() {}  // see `play`
   byte* tables() { return tables_.data(); }
 
   // One thread plans: a pick takes nanoseconds, and its row microseconds.

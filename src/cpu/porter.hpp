@@ -26,6 +26,7 @@ struct OneLane {
   static void start_copy(byte* table, const byte* from, i32 bytes) { std::copy_n(from, bytes, table); }
   static void await_copies() {}
   static void credit(u64& flag, u64 value) { core::store_release(flag, value); }
+  static u32 sign_out(u32& word) { return core::add_acq_rel(word, 1U); }
 };
 
 class Porter : public OneLane {

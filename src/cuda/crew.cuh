@@ -44,6 +44,8 @@ class Crew : public Threads<kThreads> {
     Warp::converge();
   }
 
+  __device__ static void drain() { Mover<kBulk>::flush(); }
+
   [[nodiscard]] __device__ bool only_sends() const { return warp_id() < first_to_remain(); }
   [[nodiscard]] __device__ bool any_that_remains(bool yes) const {
     return ptx::any_in_team(kLastTeamBarrier, remaining(), yes);

@@ -27,9 +27,8 @@ bool has_lean_shape(const Call& call, const Geometry& geometry, i32 blocks, Team
 
 inline bool is_lean(const core::DispatchCall& call, const Geometry& geometry, i32 blocks) {
   const core::Shape& shape = call.header.shape;
-  return has_lean_shape(call, geometry, blocks, &Shift::receivers) && call.lane.ranks <= kWarp &&
-         call.reader.seating.is_even() && !call.reader.is_mask() &&
-         (shape.scales == 0 || shape.scale_size == sizeof(u32));
+  return has_lean_shape(call, geometry, blocks, &Shift::receivers) && call.reader.seating.is_even() &&
+         !call.reader.is_mask() && (shape.scales == 0 || shape.scale_size == sizeof(u32));
 }
 
 inline bool is_lean(const core::CombineCall& call, const Geometry& geometry, i32 blocks) {

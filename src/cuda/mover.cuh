@@ -72,10 +72,10 @@ class Mover {
     fence_buffer();
   }
 
-  // Nothing may be in flight when the memory goes to another use, or the kernel ends.
+  // No copy may still touch the memory when it goes to another use, or the kernel ends.
   __device__ void retire() {
     await();
-    flush();
+    recycle();
     if (kBulk && lane_id() == 0) ptx::retire_barrier(team_.loads());
   }
 

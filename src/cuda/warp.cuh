@@ -48,6 +48,7 @@ struct Warp {
   // A credit publishes no write. Every byte that was read has by now arrived, so no later write can change
   // it. A release would add a fence of 2 us to each call, and to each cycle of a slot.
   __device__ static void credit(u64& flag, u64 value) { core::store_relaxed(flag, value); }
+  __device__ static u32 sign_out(u32& word) { return core::add_relaxed(word, 1U); }
 };
 
 __device__ inline i32 warp_id() { return Warp::common(static_cast<i32>(threadIdx.x / kWarp)); }
