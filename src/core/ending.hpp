@@ -19,9 +19,9 @@ FERRY_HD Outcome worst(Outcome own, Any any) {
 // other crews wait only for memory. A barrier.
 template <class Crew>
 FERRY_HD void await_writes(Crew& crew, const Frame& frame) {
-  typename Crew::Idler idler(frame.lane.window);
+  Patience<typename Crew::Idler> patience(frame);
   while (crew.any(crew.thread() == 0 && load_acquire<Scope::rank>(frame.lane.state->drained) != 0))
-    idler.pause();
+    patience.pause();
 }
 
 // The last crew to leave the launch gets its outcome. All crews have then done their reading, but their
