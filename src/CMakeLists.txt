@@ -51,6 +51,7 @@ if(FERRY_HAS_CUDA)
     cuda/geometry.cpp
     cuda/launches.cpp
     cuda/lean.cu
+    cuda/listing.cu
     cuda/permute.cu
     cuda/regions.cpp
     cuda/rowless.cu

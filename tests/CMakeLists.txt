@@ -5,6 +5,7 @@ add_executable(ferry-tests
   fixture.cpp
   adapters_test.cpp
   chaos_test.cpp
+  columns_test.cpp
   determinism_test.cpp
   failures_test.cpp
   graphs_test.cpp

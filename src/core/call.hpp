@@ -12,6 +12,7 @@ namespace ferry::core {
 // A lane's private state. The device advances it, so a replayed graph does too.
 struct LaneState {
   static constexpr i32 kScratchWords = 48 << 10;
+  static constexpr i32 kListedRows = 4096;
   static constexpr u32 kGaveUp = 1U << 31U;  // in `left`: the launch has halted
 
   u64 sequence;    // of the last call that ended
@@ -28,6 +29,7 @@ struct LaneState {
   u32 drained;  // those whose writes are complete. The last to leave takes away the number of the others.
   alignas(128) FlightLog log;
   alignas(128) i32 scratch[kScratchWords];  // the planner's
+  u64 listed[kListedRows];                  // see columns.hpp
 };
 
 struct LinkCounters {
@@ -168,6 +170,7 @@ struct DispatchCall : Call {
 
   i32 out_row_count = 0;
   bool zero_padding = false;
+  bool may_list_rows = false;  // see columns.hpp
   Output out_rows;
   ScaleOutput out_scales;
   Integers<byte> out_experts;

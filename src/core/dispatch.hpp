@@ -173,6 +173,7 @@ FERRY_HD Outcome place_rows(Clerks& clerks, const DispatchCall& call, const Fram
     if (clerks.thread() == 0) *frame.strides = strides_by_counts(call, frame);
     if (frame.leads) post_tally(clerks, call, frame);
   }
+  if (FERRY_CAN_LIST && clerks.thread() == 0) frame.strides->listed_rows = rows_to_list(call, frame);
   if (!offers_follow(clerks, frame) || !moves_rows(call, frame)) return Outcome::ok;
   return await_offers(clerks, call, frame);
 }
@@ -197,6 +198,11 @@ FERRY_HD Outcome run_steps(Crew& crew, const DispatchCall& call, const Frame& fr
       if (has_places()) do_paperwork(clerks, call, frame);
     });
     crew.template work<Scatter, Unpack>(call, frame, closing_duty(call, relayed), has_places);
+    if constexpr (FERRY_CAN_LIST) {
+      crew.by_clerks(call, [&](auto& clerks) {
+        if (has_places()) write_columns(clerks, call, frame);
+      });
+    }
   }
   return crew.hear(News::rows).outcome;
 }

@@ -1,7 +1,7 @@
 // The two roles that move a dispatch's rows.
 #pragma once
 
-#include "core/dispatch_outputs.hpp"
+#include "core/columns.hpp"
 #include "core/relay.hpp"
 
 namespace ferry::core {
@@ -228,7 +228,11 @@ class Unpack {
     // A direct sender has written the last place already.
     const i32 copies = staged ? count : count - 1;
     if (!staged && copies > 0) fetch(places[copies].row, bytes.size);
-    write_scales(note, item.piece, places, count);
+    if (!FERRY_CAN_LIST || agent_.common(frame_.listed_rows()) == 0) {
+      write_scales(note, item.piece, places, count);
+    } else {
+      Agent::Idler::wake(frame_.lane.window);  // the clerks, who write them
+    }
     mover.await();
     if (copies > 0) mover.store(places, copies, bytes.size, 0);
     agent_.sync();
@@ -259,6 +263,8 @@ class Unpack {
           places[place].row = call_.out_rows.address(row) + first_byte;
           places[place].note = scales_of_row(call_, frame_, row).address(0, first_scale);
           places[place].reuse = Reuse::none;
+          if (frame_.listed_rows() > 0)
+            list_row(call_, frame_, note.picks()[k].seat, row, Listing::of(frame_, source, item.token));
           if (place > 0 || item.piece > 0 || !call_.fresh()) return;
           call_.origins.at<i32>(token, kSourceToken) =
               source * frame_.strides->source_rank + note.head().token;

@@ -95,6 +95,7 @@ struct alignas(Letter) Peer {
 struct alignas(Peer) Strides {
   i64 scale_column;
   i32 source_rank;  // in `kSourceToken`
+  i32 listed_rows;  // see columns.hpp
 };
 
 // A crew's own memory.
@@ -188,6 +189,7 @@ struct Frame : Tables, Site {
   [[nodiscard]] FERRY_HD Offer late_offer(i32 rank) const {
     return is_masked(lane, rank) ? Offer{} : notice(rank).late_offer;
   }
+  [[nodiscard]] FERRY_HD i32 listed_rows() const { return FERRY_CAN_LIST ? strides->listed_rows : 0; }
   [[nodiscard]] FERRY_HD i32 tokens_received() const {
     return static_cast<i32>(peers[lane.ranks - 1].ledger.end_here());
   }

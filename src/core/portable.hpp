@@ -29,6 +29,13 @@
 #define FERRY_IS_UNMASKED FERRY_IS_LEAN
 #endif
 
+// Whether a dispatch has the code of core/columns.hpp: on a CPU, and in the kernel of cuda/listing.cu.
+#if defined(FERRY_LISTING) || !defined(__CUDA_ARCH__)
+#define FERRY_CAN_LIST true
+#else
+#define FERRY_CAN_LIST false
+#endif
+
 // For a loop whose loads should be in flight together. In a lean kernel they are all of shared memory.
 #if FERRY_IS_LEAN
 #define FERRY_UNROLL(count) _Pragma("unroll 1")
@@ -37,6 +44,13 @@
 #define FERRY_UNROLL(count) FERRY_PRAGMA(unroll count)
 #else
 #define FERRY_UNROLL(count)
+#endif
+
+// For a loop over an array that is to stay in registers.
+#ifdef __CUDA_ARCH__
+#define FERRY_UNROLL_FULLY _Pragma("unroll")
+#else
+#define FERRY_UNROLL_FULLY
 #endif
 
 namespace ferry {
@@ -91,9 +105,9 @@ FERRY_HD void store_release(T& word, T value) {
   AtomicRef<T, Scope::system>(word).store(value, atomics::memory_order_release);
 }
 
-template <class T>
+template <Scope scope = Scope::system, class T>
 FERRY_HD void store_relaxed(T& word, T value) {
-  AtomicRef<T, Scope::system>(word).store(value, atomics::memory_order_relaxed);
+  AtomicRef<T, scope>(word).store(value, atomics::memory_order_relaxed);
 }
 
 // Read-modify-writes stay inside a rank: a window may be host memory, where a GPU has none.

@@ -111,6 +111,12 @@ FERRY_HD i32 row_of(const DispatchCall& call, const Frame& frame, const Pick& pi
   return first_row(call, frame, pick.rank, pick.seat) + pick.in_expert;
 }
 
+// Where this rank's last expert ends, with slabs counted as if they had no gaps.
+FERRY_HD i32 rows_used(const DispatchCall& call, const Frame& frame) {
+  const i32 last = call.local_experts - 1;
+  return last < 0 ? 0 : frame.starts[call.first_seat() + last] + frame.totals[last];
+}
+
 // Among the rank's own experts.
 FERRY_HD i32 fullest_slab(const DispatchCall& call, const Frame& frame, i32 rank) {
   const i32 first = call.reader.seating.first_seat(rank);
@@ -167,8 +173,7 @@ FERRY_HD bool refuse_nonsense(Crew& crew, const DispatchCall& call, const Frame&
   if (!frame.lane.spans_nodes()) return false;
   const i32 first = call.first_seat();
   const i32 end = first + call.local_experts;
-  const i32 rows = end == first ? 0 : frame.starts[end - 1] + frame.totals[end - 1 - first];
-  if (frame.tokens_received() <= rows) return false;
+  if (frame.tokens_received() <= rows_used(call, frame)) return false;
   const auto has_more_tokens_than_picks = [&](i32 rank) {
     i32 picks = 0;
     for (const i32 seat : Indices(first, end, 1)) picks += frame.counts(rank).picks_of(seat);

@@ -12,9 +12,10 @@ namespace ferry::core {
 enum class Awaited : u8 { previous_call, own_plan, header, offer, rows, credit, pulls, company, membership };
 
 // A kernel cannot hand the host a string, so a file goes by its place here.
-inline constexpr std::array<std::string_view, 8> kWaitingFiles{
-    "core/combine.hpp",   "core/combine_roles.hpp", "core/dispatch.hpp", "core/dispatch_roles.hpp",
-    "core/handshake.hpp", "core/relay_roles.hpp",   "core/roll.hpp",     "cuda/plan.cuh"};
+inline constexpr std::array<std::string_view, 9> kWaitingFiles{
+    "core/columns.hpp",     "core/combine.hpp",        "core/combine_roles.hpp",
+    "core/dispatch.hpp",    "core/dispatch_roles.hpp", "core/handshake.hpp",
+    "core/relay_roles.hpp", "core/roll.hpp",           "cuda/plan.cuh"};
 
 // It does not compile for a file that is not listed.
 constexpr u8 waiting_file(std::string_view path) {

@@ -21,6 +21,7 @@ struct Kernels {
 };
 Kernels unmasked_kernels();
 Kernels lean_kernels();
+Kernel listing_kernel();
 
 Kernel bare_kernel();
 Kernel count_kernel();

@@ -27,6 +27,7 @@ Kernels kernels_for(const core::Lane& lane, bool bulk, bool lean) {
 Kernel kernel_for(const core::DispatchCall& call, bool bulk, bool lean) {
   const core::Shape& shape = call.header.shape;
   bulk = bulk && aligned(shape.row_bytes | shape.source_bytes(), call.rows);
+  if (call.may_list_rows && bulk && lean) return listing_kernel();
   return kernels_for(call.lane, bulk, lean).dispatch;
 }
 Kernel kernel_for(const core::CombineCall& call, bool bulk, bool lean) {
@@ -132,7 +133,7 @@ Launcher::Launcher(const cudaDeviceProp& properties, bool force_vector_copies)
     }
   };
   load({bare_kernel(), count_kernel(), roll_kernel(), tally_kernel(), place_kernel(),
-        scatter_at_once_kernel()});
+        scatter_at_once_kernel(), listing_kernel()});
   for (const Kernels& both : {lean_kernels(), unmasked_kernels()}) load({both.dispatch, both.combine});
   for (const bool fast : {true, false})
     load({dispatch_kernel(fast), combine_kernel(fast), scatter_kernel(fast), slab_kernel(fast),

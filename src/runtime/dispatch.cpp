@@ -314,6 +314,21 @@ class Dispatcher {
     make(received_.scales, Part::scales, type, layout.array().rows, layout.array().row_stride);
     received_.scales.columns = layout.array().columns;
     call_.out_scales = layout.at(received_.scales.data);
+    call_.may_list_rows = size_of(type) == sizeof(u32) && gains_from_listing() && can_list();
+  }
+
+  // A listed scale takes four trips to memory, which few rows do not hide. A rank gets about as many as it
+  // sends.
+  [[nodiscard]] bool gains_from_listing() const {
+    constexpr i64 kLeastScalesAnSm = 1024;
+    const core::Header& header = call_.header;
+    return route_.layout == Layout::slabs && outputs_.scale_order == ScaleOrder::column_major &&
+           i64{header.tokens} * header.shape.picks * header.shape.scales >= kLeastScalesAnSm * route_.sms;
+  }
+
+  // Clerks need each row's scales in one note that stays, from a sender that is neither masked nor remote.
+  [[nodiscard]] bool can_list() const {
+    return call_.header.ahead && call_.format.pieces() == 1 && !engine_.masks() && !call_.lane.spans_nodes();
   }
 
   // An output that is as expected keeps its memory.

@@ -174,6 +174,25 @@ def test_megatron_backward_on_a_larger_buffer(rank):
     same(back, batch.weights * (batch.ids >= 0))
 
 
+@ranks(2)
+def test_low_latency_scales_of_a_full_decode_batch(rank):
+    batch = Batch([128, 120], experts=40, picks=8, hidden=7168)
+    size = deep_ep.Buffer.get_low_latency_rdma_size_hint(128, 7168, 2, 40)
+    buffer = deep_ep.Buffer(dist.group.WORLD, 0, size, low_latency_mode=True)
+    noise = torch.Generator().manual_seed(0)
+    for ue8m0, split in itertools.product((False, True), repeat=2):
+        # Each group of each token gets a scale of its own.
+        all_x = [
+            x * 2 ** torch.randint(20, (len(x), 56), generator=noise).repeat_interleave(128, 1) for x in batch.all_x
+        ]
+        (_, scales), counts, _, _, hook = buffer.low_latency_dispatch(
+            all_x[rank].to(DEVICE), batch.ids, 128, 40, round_scale=ue8m0, use_ue8m0=ue8m0, return_recv_hook=split
+        )
+        if split:
+            hook()
+        batch.check_slabs(scales, counts, [quantized(x, ue8m0, packed=ue8m0)[1] for x in all_x])
+
+
 @ranks(3)
 def test_low_latency_formats_handle_and_statistics(rank):
     batch = Batch([8, 0, 5], hidden=1024)
