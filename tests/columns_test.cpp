@@ -47,31 +47,38 @@ TEST_P(Suite, ScalesByColumnFollowTheirRows) {
   });
 }
 
-TEST_P(Suite, ScalesByColumnInCallsOfOtherKinds) {
-  run(3, [](Rank& r) {
-    r.options.sms = kCrews;
-    r.options.force_vector_copies = r.rank == 1;
-    Group group = r.group();
-    Scenario scenario = by_column(scattered({40, 55, 30}, 6, 3), 56, 125);
-    scenario.owners = {1, 0, 0, 1, 1, 0};
-    Trial replayed(scenario, group, *r.machine);
-    Received received;
-    const auto graph = r.machine->capture([&] {
-      received = group.dispatch(replayed.tokens(), replayed.routing(), r.launch(), replayed.outputs());
-    });
-    r.barrier();
-    for (int replay = 0; replay < 3; ++replay) {
-      graph();
-      replayed.check(received);
-      const View scales = received.scales;
-      r.machine->fill(scales.data, std::byte{}, scales.rows * scales.row_stride * size_of(scales.type));
-    }
-
-    group.reset();
-    ++scenario.seed;
-    scenario.max_tokens = scenario.max_rows = 0;  // The host waits for the counts.
-    Trial(scenario, group, *r.machine).round_trip(r.launch(Delivery::staged));
+void replay_and_then_wait_for_counts(Rank& r, Group& group, Scenario scenario) {
+  Trial replayed(scenario, group, *r.machine);
+  Received received;
+  const auto graph = r.machine->capture([&] {
+    received = group.dispatch(replayed.tokens(), replayed.routing(), r.launch(), replayed.outputs());
   });
+  r.barrier();
+  for (int replay = 0; replay < 3; ++replay) {
+    graph();
+    replayed.check(received);
+    const View scales = received.scales;
+    r.machine->fill(scales.data, std::byte{}, scales.rows * scales.row_stride * size_of(scales.type));
+  }
+
+  group.reset();
+  ++scenario.seed;
+  scenario.max_tokens = scenario.max_rows = 0;
+  Trial(scenario, group, *r.machine).round_trip(r.launch(Delivery::staged));
+}
+
+// A GPU does not list with vector copies, or with a placement.
+TEST_P(Suite, ScalesByColumnInCallsOfOtherKinds) {
+  for (const std::vector<int>& owners : {std::vector<int>{}, {1, 0, 0, 1, 1, 0}}) {
+    run(3, [&](Rank& r) {
+      r.options.sms = kCrews;
+      r.options.force_vector_copies = r.rank == 1;
+      Group group = r.group();
+      Scenario scenario = by_column(scattered({40, 55, 30}, 6, 3), 56, 125);
+      scenario.owners = owners;
+      replay_and_then_wait_for_counts(r, group, scenario);
+    });
+  }
 }
 
 TEST_P(Suite, ScalesByColumnAtTheLimitsOfTheList) {
@@ -90,14 +97,14 @@ TEST_P(Suite, ScalesByColumnAtTheLimitsOfTheList) {
   });
 }
 
-// Rows of zeros. A thread that reads them sleeps until `ready` is set.
+// Rows of zeros. A thread that reads them sleeps until `ready` is set, or for a minute.
 ConstView rows_held_back(ConstView rows, const std::atomic<bool>& ready) {
   static const std::atomic<bool>* const gate = &ready;
   static const std::size_t bytes = rows.rows * rows.row_stride * size_of(rows.type);
   static void* const pages = ::mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   struct sigaction action{};
   action.sa_handler = [](int) {
-    while (!*gate) std::this_thread::sleep_for(1ms);
+    for (int nap = 0; nap < 60'000 && !*gate; ++nap) std::this_thread::sleep_for(1ms);
     ::mprotect(pages, bytes, PROT_READ);
   };
   action.sa_flags = static_cast<int>(SA_RESETHAND);
@@ -106,18 +113,19 @@ ConstView rows_held_back(ConstView rows, const std::atomic<bool>& ready) {
   return rows;
 }
 
-TEST_P(CpuOnly, ClerksNameARankThatSendsItsHeaderAndNoRows) {
+TEST_P(CpuOnly, ACallThatListsNamesARankThatSendsOnlyItsHeader) {
   SKIP_IF_NODES_ARE_SET();
   const auto gave_up = shared_with_ranks<std::atomic<bool>>();
   run(2, [&](Rank& r) {
     r.options.sms = r.rank == 0 ? kCrews : 1;
     Group group = r.group();
     // One of rank 0's crews has rank 1's message to wait for, and the others only their entries in the list.
+    // Any of them may be the first to give up.
     Trial trial(by_column(uniform({90, 1}, 8, {0, 1, 2}), 56, 91), group, *r.machine);
     Tokens tokens = trial.tokens();
     if (r.rank == 1) tokens.rows = rows_held_back(tokens.rows, *gave_up);
     r.barrier();
-    if (r.rank == 0) group.set_timeout(1s);
+    if (r.rank == 0) group.set_timeout(2s);
     const std::string failure = r.failure_of<Timeout>(
         group, 1, [&] { group.dispatch(tokens, trial.routing(), r.launch(Delivery::staged)); });
     *gave_up = true;

@@ -5,7 +5,8 @@
 //   block(), blocks()     the crew's place in the grid, and its size
 //   sync(), any(bool)     barriers of the crew, which order its memory accesses
 //   count(word, n)        adds to a word of its tables, atomically
-//   by_clerks(call, job)  some of its threads run `job(clerks)`, where the calls above mean only them
+//   by_clerks(call, job)  some of its threads run `job(clerks)`, where the calls above mean only them. They
+//                         have `Lanes` and an `Idler` too, and may play a role of their own after `work`.
 //   only_sends()          this thread has no work in the call but the rows that go ahead
 //   any_that_remains(bool)   `any`, without such threads
 //   tell(news, agreement), hear(news)   a dispatch's clerks tell both `News`, and every thread that remains
@@ -19,7 +20,8 @@
 //   send_ahead<Sender>(call, frame)   plays that role alone
 //   work<Sender, Receiver>(call, frame, duty, go)   sets the roles up, and plays them if `go()`
 //   Lanes                 the lanes of its agents, for code that needs nothing else of one
-//   Idler                 pause(), reset() and now_ns() for a thread that waits; wake(window) rouses a peer's
+//   Idler                 pause(), reset() and now_ns() for a thread that waits; wake(window) rouses that
+//                         rank's
 //
 // An *agent* is a warp, or a CPU thread again. Its lanes supply
 //   kLanes, lane(), sync(), vote(bool), alike(key)
@@ -91,7 +93,7 @@ struct alignas(Letter) Peer {
   bool offer_follows;  // dispatch: its host has yet to make outputs that suit the counts
 };
 
-// What the outputs of a dispatch depend on, and a host that waits for its counts does not know yet.
+// How a dispatch writes its outputs, as far as that depends on counts that its host may not know.
 struct alignas(Peer) Strides {
   i64 scale_column;
   i32 source_rank;  // in `kSourceToken`

@@ -16,8 +16,9 @@
 #define FERRY_COLD [[gnu::cold]] inline
 #endif
 
-// True in the kernels of cuda/lean.cu, and the second in those of cuda/unmasked.cu too. cuda/lean.hpp
-// says which calls the lean ones take. Device code is not linked across files, so they redefine nothing.
+// True in the kernels of cuda/lean.cu and cuda/listing.cu, and the second in those of cuda/unmasked.cu too.
+// cuda/lean.hpp says which calls the lean ones take. Device code is not linked across files, so they redefine
+// nothing.
 #if defined(FERRY_LEAN) && defined(__CUDA_ARCH__)
 #define FERRY_IS_LEAN true
 #else

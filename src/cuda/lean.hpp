@@ -1,4 +1,5 @@
-// The calls that the kernels of lean.cu take. `FERRY_IS_LEAN` and `once_if_lean` count on all of this.
+// The calls that the kernels of lean.cu and listing.cu take. `FERRY_IS_LEAN` and `once_if_lean` count on all
+// of this.
 //
 // The launcher also keeps from them a group that masks, and rows that bulk copies cannot move.
 #pragma once

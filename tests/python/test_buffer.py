@@ -181,7 +181,7 @@ def test_low_latency_scales_of_a_full_decode_batch(rank):
     buffer = deep_ep.Buffer(dist.group.WORLD, 0, size, low_latency_mode=True)
     noise = torch.Generator().manual_seed(0)
     for ue8m0, split in itertools.product((False, True), repeat=2):
-        # Each group of each token gets a scale of its own.
+        # Each group of each token gets a random scale.
         all_x = [
             x * 2 ** torch.randint(20, (len(x), 56), generator=noise).repeat_interleave(128, 1) for x in batch.all_x
         ]
