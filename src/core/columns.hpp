@@ -132,13 +132,11 @@ struct Clerk : Clerks::Lanes {
 
 template <class Clerks>
 FERRY_HD void write_columns(const Clerks& clerks, const DispatchCall& call, const Frame& frame) {
-  using Lanes = typename Clerks::Lanes;
   // The last warps have had the fewest messages.
-  const i32 warp = Lanes::common((clerks.threads() - 1 - clerks.thread()) / Lanes::kLanes);
-  const Post post{warp * clerks.blocks() + clerks.block(),
-                  clerks.threads() / Lanes::kLanes * clerks.blocks()};
+  const Share warp = among_warps(clerks);
+  const Post post{warp.index * clerks.blocks() + clerks.block(), warp.count * clerks.blocks()};
   Clerk<Clerks> clerk;
-  play(clerk, frame, Transpose<Lanes>(call, frame, post));
+  play(clerk, frame, Transpose<typename Clerks::Lanes>(call, frame, post));
 }
 
 }  // namespace ferry::core

@@ -237,9 +237,7 @@ FERRY_HD Indices<i32> by_rank(const Crew& crew, const Lane& lane, i32 job = 0) {
 // The share of the ranks that all lanes of the calling warp take together.
 template <class Crew>
 FERRY_HD Indices<i32> by_warp(const Crew& crew, const Lane& lane) {
-  using Lanes = typename Crew::Lanes;
-  return {Lanes::common((crew.threads() - 1 - crew.thread()) / Lanes::kLanes), lane.ranks,
-          crew.threads() / Lanes::kLanes};
+  return among_warps(crew).of(lane.ranks);
 }
 
 enum class Outcome : u8 { ok, refused, halted };

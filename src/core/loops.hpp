@@ -74,6 +74,14 @@ FERRY_HD Share among_lanes(const Agent& agent) {
   return {agent.lane(), Agent::kLanes};
 }
 
+// The calling warp among those of its crew, counted from the last.
+template <class Crew>
+FERRY_HD Share among_warps(const Crew& crew) {
+  using Lanes = typename Crew::Lanes;
+  return {Lanes::common((crew.threads() - 1 - crew.thread()) / Lanes::kLanes),
+          crew.threads() / Lanes::kLanes};
+}
+
 // The calling thread's share of `below(end)` within its crew.
 template <class Crew, class Index>
 FERRY_HD Indices<Index> by_thread(const Crew& crew, Index end) {
