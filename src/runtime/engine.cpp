@@ -83,10 +83,8 @@ void Engine::connect_as_replacement(Roster::Card card) {
   // It would write over this rank's part of every window. A child of it may keep its door open.
   if (const Liveness liveness = roster_->process_of(lost.card.process).liveness();
       os::is_bound(lost.door.address()) && liveness != Liveness::dead) {
-    throw InvalidArgument(
-        fmt::format("ferry: rank {}: process {} still has this rank; end it before it is replaced", rank(),
-                    lost.card.process.pid),
-        rank());
+    throw_invalid(rank(), fmt::format("process {} still has this rank; end it before it is replaced",
+                                      lost.card.process.pid));
   }
   // Each of two replacements writes before it reads, so at least one finds the other.
   replaced_ = lost;

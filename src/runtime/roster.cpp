@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/messages.hpp"
+
 namespace ferry::runtime {
 
 namespace {
@@ -64,7 +66,7 @@ Roster::Card Roster::card_of(const GroupOptions& options, const backend::Backend
 
 void Roster::check_replacement(i32 rank, const Card& card, const Card& lost) {
   if (const std::string what = disagreement(card, lost, "its group"); !what.empty())
-    throw InvalidArgument(fmt::format("ferry: rank {}: set-up failed: the replacement {}", rank, what), rank);
+    throw_invalid(rank, "set-up failed: the replacement " + what);
 }
 
 Roster::Roster(i32 rank, std::vector<Card> cards, std::vector<int> nodes)
