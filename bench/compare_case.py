@@ -63,9 +63,9 @@ class Batch:
         by_group[torch.arange(case.tokens, device=noise.device)[:, None], worst] = 0
         return scores
 
-    def check(self, sums: torch.Tensor, times: torch.Tensor) -> None:
+    def check(self, sums: torch.Tensor, times: torch.Tensor, cast_error: float = 0) -> None:
         """The experts have returned their input, so each token comes back so many `times`."""
-        torch.testing.assert_close(sums.float(), self.x.float() * times[:, None], rtol=0.03, atol=1e-3)
+        torch.testing.assert_close(sums.float(), self.x.float() * times[:, None], rtol=0.03 + cast_error, atol=1e-3)
 
 
 def elastic(case: Case, batch: Batch, afterwards: ExitStack) -> Calls:
@@ -125,15 +125,17 @@ def low_latency(case: Case, batch: Batch, afterwards: ExitStack) -> Calls:
     queues = case.experts // case.ranks
     buffer = Buffer(dist.group.WORLD, 0, size, low_latency_mode=True, num_qps_per_rank=queues, explicitly_destroy=True)
     afterwards.callback(buffer.destroy)
-    arguments = batch.x, batch.ids, case.tokens, case.experts
-    received, _, handle, _, _ = buffer.low_latency_dispatch(*arguments, use_fp8=False)
-    results = received.clone(), batch.ids, batch.weights, handle
-    batch.check(buffer.low_latency_combine(*results)[0], batch.weights.sum(1))
+
+    def dispatch() -> Any:
+        return buffer.low_latency_dispatch(batch.x, batch.ids, case.tokens, case.experts, use_fp8=True)
+
+    (values, scales), _, handle, _, _ = dispatch()
+    rows = values.bfloat16()
+    rows.view(*scales.shape, 128).mul_(scales[..., None])
+    results = rows, batch.ids, batch.weights, handle
+    batch.check(buffer.low_latency_combine(*results)[0], batch.weights.sum(1), torch.finfo(values.dtype).eps / 2)
     # The combine first: in DeepEP, later dispatches use up its handle.
-    return {
-        "low-latency combine": lambda: buffer.low_latency_combine(*results),
-        "low-latency dispatch": lambda: buffer.low_latency_dispatch(*arguments, use_fp8=True),
-    }
+    return {"low-latency combine": lambda: buffer.low_latency_combine(*results), "low-latency dispatch": dispatch}
 
 
 def native(case: Case, batch: Batch, afterwards: ExitStack) -> Calls:
