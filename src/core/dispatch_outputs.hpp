@@ -78,13 +78,13 @@ FERRY_HD void do_paperwork(const Clerks& clerks, const DispatchCall& call, const
   const Shape& shape = call.header.shape;
   const i32 me = frame.lane.rank;
   // The rows of a small batch fall to the first warps of the last crews, so those are left out.
-  const i32 warps = ceil_div(clerks.threads(), 2 * Lanes::kLanes);
-  const i32 warp = (clerks.threads() - 1 - clerks.thread()) / Lanes::kLanes;
+  const Share warp = among_warps(clerks);
+  const i32 warps = ceil_div(warp.count, 2);
   constexpr u32 kRowsACrew = 2048;
   const i32 wanted = call.zero_padding ? INT32_MAX : static_cast<i32>(1 + call.out_row_count / kRowsACrew);
   const i32 crews = std::min(clerks.blocks(), wanted);
-  if (warp >= warps || clerks.block() >= crews) return;
-  const Share helper{warp * crews + clerks.block(), warps * crews};
+  if (warp.index >= warps || clerks.block() >= crews) return;
+  const Share helper{warp.index * crews + clerks.block(), warps * crews};
   const Share in_warp = among_lanes(Lanes{});
   const Share among_all{helper.index * in_warp.count + in_warp.index, helper.count * in_warp.count};
 

@@ -261,10 +261,12 @@ class Unpack {
         [](i32 row) { return row >= 0; },
         [&](i32 k, i32 row, i32 place) {
           places[place].row = call_.out_rows.address(row) + first_byte;
-          places[place].note = scales_of_row(call_, frame_, row).address(0, first_scale);
           places[place].reuse = Reuse::none;
-          if (frame_.listed_rows() > 0)
+          if (frame_.listed_rows() > 0) {
             list_row(call_, frame_, note.picks()[k].seat, row, Listing::of(frame_, source, item.token));
+          } else {
+            places[place].note = scales_of_row(call_, frame_, row).address(0, first_scale);
+          }
           if (place > 0 || item.piece > 0 || !call_.fresh()) return;
           call_.origins.at<i32>(token, kSourceToken) =
               source * frame_.strides->source_rank + note.head().token;
