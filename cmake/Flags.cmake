@@ -2,6 +2,10 @@
 set(flags -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
 # The bits of a sum must not depend on what the compiler chooses to fuse.
 list(APPEND flags -ffp-contract=off)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  # Otherwise a prefetch for writing only reads the line, and the store must still take it from the peer's core.
+  list(APPEND flags -mprfchw)
+endif()
 if(FERRY_WERROR)
   list(APPEND flags -Werror)
 endif()

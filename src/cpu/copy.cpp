@@ -2,6 +2,7 @@
 
 #include <hwy/cache_control.h>
 
+#include <algorithm>
 #include <cstring>
 
 // Highway compiles the rest of this file once for each instruction set, and picks one at run time.
@@ -16,23 +17,38 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-HWY_INLINE void copy_line(const byte* from, byte* to, bool bypass) {
+template <Cache cache, i32 kBytes>
+HWY_INLINE void copy_lines(const byte* from, byte* to) {
   const hn::CappedTag<u8, kCacheLine> tag;
-  if (!bypass) __builtin_prefetch(to + kPrefetchBytes, 1);
-  for (std::size_t i = 0; i < kCacheLine; i += hn::Lanes(tag)) {
-    const auto part = hn::LoadU(tag, reinterpret_cast<const u8*>(from) + i);
-    u8* const there = reinterpret_cast<u8*>(to) + i;
-    bypass ? hn::Stream(part, tag, there) : hn::StoreU(part, tag, there);
+  for (i32 line = 0; line < kBytes; line += kCacheLine) {
+    if (cache == Cache::keep) __builtin_prefetch(to + line + kPrefetchBytes, 1);
+    for (std::size_t i = 0; i < kCacheLine; i += hn::Lanes(tag)) {
+      const auto part = hn::LoadU(tag, reinterpret_cast<const u8*>(from + line) + i);
+      u8* const there = reinterpret_cast<u8*>(to + line) + i;
+      cache == Cache::bypass ? hn::Stream(part, tag, there) : hn::StoreU(part, tag, there);
+    }
   }
 }
 
-void copy_for_target(const byte* from, std::span<const Place> places, i32 bytes) {
-  i32 done = 0;
-  for (; done + kCacheLine <= bytes; done += kCacheLine) {
-    __builtin_prefetch(from + done + kPrefetchBytes);
-    for (const Place& place : places)
-      copy_line(from + done, place.row + done, bypasses(place.cache, place.row));
+// The places take turns at runs of `kBytes`. Returns where the last whole run ends.
+template <i32 kBytes>
+HWY_INLINE i32 copy_runs(const byte* from, std::span<const Place> places, i32 done, i32 end) {
+  for (; done + kBytes <= end; done += kBytes) {
+    for (i32 line = 0; line < kBytes; line += kCacheLine)
+      __builtin_prefetch(from + done + line + kPrefetchBytes);
+    for (const Place place : places) {
+      bypasses(place.cache, place.row) ? copy_lines<Cache::bypass, kBytes>(from + done, place.row + done)
+                                       : copy_lines<Cache::keep, kBytes>(from + done, place.row + done);
+    }
   }
+  return done;
+}
+
+void copy_for_target(const byte* from, std::span<const Place> places, i32 bytes) {
+  // Stores that bypass the cache are quicker in long runs, and the others in single lines.
+  const bool bypass = std::ranges::find(places, Cache::bypass, &Place::cache) != places.end();
+  i32 done = bypass ? copy_runs<8 * kCacheLine>(from, places, 0, bytes) : 0;
+  done = copy_runs<kCacheLine>(from, places, done, bytes);
   if (done == bytes) return;
   for (const Place& place : places) std::memcpy(place.row + done, from + done, bytes - done);
 }
@@ -48,9 +64,10 @@ HWY_EXPORT(copy_for_target);
 
 Cache cache_for([[maybe_unused]] i64 bytes) {
 #if defined(__x86_64__)
-  // Only AMD's cores have been measured to gain.
+  // Of Intel's, Emerald Rapids gains and Skylake does not. AVX512-BF16 tells them apart.
+  const bool gains = __builtin_cpu_is("amd") || __builtin_cpu_supports("avx512bf16");
   constexpr i64 kFitsCache = 4 << 20;
-  if (bytes > kFitsCache && __builtin_cpu_is("amd")) return Cache::bypass;
+  if (bytes > kFitsCache && gains) return Cache::bypass;
 #endif
   return Cache::keep;
 }

@@ -55,34 +55,33 @@ HWY_INLINE void add_pair(Vector weight, const byte* from, Vector& first, Vector&
   }
 }
 
-// Puts the canonical NaN in `bits` wherever `value` is one.
-HWY_INLINE hn::Vec<Words> or_nan(Vector value, hn::Vec<Words> bits) {
-  return hn::IfThenElse(hn::RebindMask(Words(), hn::IsNaN(value)), hn::Set(Words(), kCanonicalNan), bits);
-}
-
+// Makes each NaN the one that is stored as the canonical NaN of `type`.
+template <Type type>
 HWY_INLINE Vector canonical(Vector value) {
-  return hn::BitCast(Floats(), or_nan(value, hn::BitCast(Words(), value)));
+  const u32 bits = type == Type::bfloat16 ? kCanonicalNan & kUpperHalf : kCanonicalNan;
+  return hn::IfThenElse(hn::IsNaN(value), hn::BitCast(Floats(), hn::Set(Words(), bits)), value);
 }
 
-// Rounds to the nearest even, in the upper half of each word. Highway 1.0 would truncate.
-HWY_INLINE hn::Vec<Words> to_bfloat16(Vector value) {
-  const auto bits = hn::BitCast(Words(), value);
-  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(Words(), 1));
-  return or_nan(value, hn::Add(bits, hn::Add(odd, hn::Set(Words(), 0x7fff))));
+// Rounds to the nearest even, where Highway 1.0 would truncate.
+HWY_INLINE hn::Vec<Shorts> to_bfloat16(Vector even, Vector odd) {
+  const auto halves = [](auto vector) { return hn::BitCast(Shorts(), vector); };
+  const auto upper = hn::OddEven(halves(odd), halves(hn::ShiftRight<16>(hn::BitCast(Words(), even))));
+  const auto lower = hn::OddEven(halves(hn::ShiftLeft<16>(hn::BitCast(Words(), odd))), halves(even));
+  // An odd upper half breaks a tie upward.
+  const auto up = hn::Gt(hn::OrAnd(lower, upper, hn::Set(Shorts(), 1)), hn::Set(Shorts(), 0x8000));
+  return hn::Sub(upper, hn::VecFromMask(Shorts(), up));
 }
 
 template <Type type>
 HWY_INLINE void store_pair(Vector first, Vector second, bool bypass, byte* to) {
   if constexpr (type == Type::float32) {
-    put(canonical(first), Floats(), bypass, to);
-    put(canonical(second), Floats(), bypass, to, 1);
+    put(first, Floats(), bypass, to);
+    put(second, Floats(), bypass, to, 1);
   } else if constexpr (type == Type::float16) {
-    put(hn::DemoteTo(Halves(), canonical(first)), Halves(), bypass, to);
-    put(hn::DemoteTo(Halves(), canonical(second)), Halves(), bypass, to, 1);
+    put(hn::DemoteTo(Halves(), first), Halves(), bypass, to);
+    put(hn::DemoteTo(Halves(), second), Halves(), bypass, to, 1);
   } else {
-    const auto both =
-        hn::OrAnd(hn::ShiftRight<16>(to_bfloat16(first)), to_bfloat16(second), hn::Set(Words(), kUpperHalf));
-    put(hn::BitCast(Shorts(), both), Shorts(), bypass, to);
+    put(to_bfloat16(first, second), Shorts(), bypass, to);
   }
 }
 
@@ -93,6 +92,9 @@ HWY_INLINE void prefetch_line(const byte* line) { __builtin_prefetch(line, 0, 2)
 HWY_INLINE void prefetch(const byte* from, i32 bytes) {
   for (i32 offset = 0; offset < bytes; offset += kCacheLine) prefetch_line(from + offset + kAheadBytes);
 }
+HWY_INLINE void prefetch_to_write(byte* to, i32 bytes) {
+  for (i32 offset = 0; offset < bytes; offset += kCacheLine) __builtin_prefetch(to + offset + kAheadBytes, 1);
+}
 
 // The first lines of each row, which nothing lies before.
 HWY_INLINE void prefetch_heads(std::span<const core::Term> terms, i32 bytes) {
@@ -101,30 +103,55 @@ HWY_INLINE void prefetch_heads(std::span<const core::Term> terms, i32 bytes) {
   }
 }
 
-// Returns how many elements it summed. Four sums run side by side, to cover the latency of the multiply-add.
-template <Type type>
-i32 sum_vectors(std::span<const core::Term> terms, Place out, i32 bytes, float factor) {
+// Sums runs of one or four pairs of vectors, from byte `done`. Returns where the last whole run ends.
+template <Type type, i32 kPairs>
+HWY_INLINE i32 sum_runs(std::span<const core::Term> terms, Place out, i32 done, i32 end, float factor) {
   const bool bypass = bypasses(out.cache, out.row);
   const i32 pair = 2 * static_cast<i32>(hn::Lanes(Floats())) * size_of(type);
-  prefetch_heads(terms, bytes);
-  i32 done = 0;
-  for (; done + 2 * pair <= bytes; done += 2 * pair) {
-    Vector a = hn::Zero(Floats());
-    Vector b = a;
-    Vector c = a;
-    Vector d = a;
-    if (!bypass) prefetch(out.row + done, 2 * pair);
+  for (; done + kPairs * pair <= end; done += kPairs * pair) {
+    // No array holds a scalable vector.
+    Vector a = hn::Zero(Floats()), b = a, c = a, d = a, e = a, f = a, g = a, h = a;  // NOLINT(*-isolate-*)
+    const auto each_pair = [&](auto work) {
+      work(done, a, b);
+      if (kPairs == 1) return;
+      work(done + pair, c, d);
+      work(done + 2 * pair, e, f);
+      work(done + 3 * pair, g, h);
+    };
+    const auto each_total = [&](auto work) {
+      each_pair([&](i32, Vector& first, Vector& second) {
+        work(first);
+        work(second);
+      });
+    };
+
+    if (!bypass) prefetch_to_write(out.row + done, kPairs * pair);
     for (const core::Term& term : terms) {
-      prefetch(term.row + done, 2 * pair);
+      prefetch(term.row + done, kPairs * pair);
       const Vector weight = hn::Set(Floats(), term.weight);
-      add_pair<type>(weight, term.row + done, a, b);
-      add_pair<type>(weight, term.row + done + pair, c, d);
+      each_pair([&](i32 at, Vector& first, Vector& second) {
+        add_pair<type>(weight, term.row + at, first, second);
+      });
     }
-    const Vector scale = hn::Set(Floats(), factor);
-    store_pair<type>(hn::Mul(a, scale), hn::Mul(b, scale), bypass, out.row + done);
-    store_pair<type>(hn::Mul(c, scale), hn::Mul(d, scale), bypass, out.row + done + pair);
+    if (factor != 1) each_total([&](Vector& total) { total = hn::Mul(total, hn::Set(Floats(), factor)); });
+    // One look for a NaN serves them all.
+    Vector all = hn::Zero(Floats());
+    each_total([&](Vector& total) { all = hn::Add(all, total); });
+    if (!hn::AllFalse(Floats(), hn::IsNaN(all))) [[unlikely]]
+      each_total([](Vector& total) { total = canonical<type>(total); });
+    each_pair([&](i32 at, Vector& first, Vector& second) {
+      store_pair<type>(first, second, bypass, out.row + at);
+    });
   }
-  return done / size_of(type);
+  return done;
+}
+
+// Returns how many elements it summed.
+template <Type type>
+HWY_FLATTEN i32 sum_vectors(std::span<const core::Term> terms, Place out, i32 bytes, float factor) {
+  prefetch_heads(terms, bytes);
+  const i32 done = sum_runs<type, 4>(terms, out, 0, bytes, factor);
+  return sum_runs<type, 1>(terms, out, done, bytes, factor) / size_of(type);
 }
 #else
 template <Type>

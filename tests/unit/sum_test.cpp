@@ -12,8 +12,8 @@
 namespace ferry::cpu {
 namespace {
 
-// Every 16-bit pattern, and a tail that no vector covers.
-constexpr i32 kCount = (1 << 16) + 13;
+// Every 16-bit pattern, a rest that only short runs cover, and a tail that no vector does.
+constexpr i32 kCount = (1 << 16) + 48 + 13;
 
 // Zeros that start a line.
 class Lines {
@@ -28,7 +28,8 @@ class Lines {
   std::vector<Line> lines_;
 };
 
-void check_sum(Type type, const std::vector<float>& weights, Cache cache, std::size_t first) {
+void check_sum(Type type, const std::vector<float>& weights, Cache cache, std::size_t first,
+               float factor = 1) {
   const std::size_t size = size_of(type);
   std::vector<std::vector<byte>> rows;
   std::vector<core::Term> terms;
@@ -46,11 +47,11 @@ void check_sum(Type type, const std::vector<float>& weights, Cache cache, std::s
   Lines memory((first + kCount) * size);
   const std::span out(memory.data() + first * size, kCount * size);
   std::ranges::fill(out, byte{0x55});
-  sum(terms, {out.data(), cache}, static_cast<i32>(out.size()), type);
+  sum(terms, {out.data(), cache}, static_cast<i32>(out.size()), type, factor);
   for (i32 i = 0; i < kCount; ++i) {
     u32 bits = 0;
     std::memcpy(&bits, &out[i * size], size);
-    ASSERT_EQ(bits, harness::bits_of(totals[i], type))
+    ASSERT_EQ(bits, harness::bits_of(totals[i] * factor, type))
         << "element " << i << " of " << weights.size() << " rows";
   }
 }
@@ -65,23 +66,24 @@ TEST(Sum, EveryInstructionSetGivesTheReferenceBits) {
         check_sum(type, weights, Cache::keep, 0);
       }
       for (const std::size_t first : {0, 1}) check_sum(type, {0.3F, -1.7F}, Cache::bypass, first);
+      for (const float factor : {0.0F, -2.3F}) check_sum(type, {0.3F, -1.7F}, Cache::keep, 0, factor);
     }
   }
   hwy::SetSupportedTargetsForTest(0);
 }
 
 TEST(Copy, EveryInstructionSetWritesJustThePiece) {
-  std::vector<byte> row(300);
+  std::vector<byte> row(1200);
   for (i32 i = 0; i < std::ssize(row); ++i) row[i] = static_cast<byte>(harness::hash({i}) | 1U);
   for (const auto target : hwy::SupportedAndGeneratedTargets()) {
     hwy::SetSupportedTargetsForTest(target);
-    for (const i32 bytes : {0, 1, 63, 64, 65, 299}) {
-      std::vector<byte> expected(2048);
+    for (const i32 bytes : {0, 1, 63, 64, 65, 511, 512, 1199}) {
+      std::vector<byte> expected(8192);
       Lines memory(expected.size());
       std::vector<Place> places;
-      for (const i32 first : {3, 512, 1027, 1536}) {
+      for (const i32 first : {3, 2048, 4099, 6144}) {
         std::copy_n(row.begin() + 1, bytes, expected.begin() + first);
-        places.push_back({memory.data() + first, first < 1024 ? Cache::keep : Cache::bypass});
+        places.push_back({memory.data() + first, first < 4096 ? Cache::keep : Cache::bypass});
       }
       copy(&row[1], places, bytes);
       EXPECT_EQ(std::vector(memory.data(), memory.data() + expected.size()), expected)
