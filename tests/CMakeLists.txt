@@ -32,6 +32,7 @@ add_executable(ferry-unit-tests
   unit/divisor_test.cpp
   unit/format_test.cpp
   unit/heap_test.cpp
+  unit/idler_test.cpp
   unit/meter_test.cpp
   unit/reference_test.cpp
   unit/rendezvous_test.cpp

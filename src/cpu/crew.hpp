@@ -105,31 +105,37 @@ class Scratch {
 class Agent : public OneLane {
  public:
   using Idler = cpu::Idler;
-  // A line of flags then changes cores once for all that it holds.
-  static constexpr i32 kStepsATurn = 8;
+  // Lines of flags then change cores once for all that they hold, and a role's rows stream without a break.
+  static constexpr i32 kStepsATurn = 32;
   // To keep a line of the output, a core would first read it from memory, which costs more than it saves.
   static constexpr core::Reuse kReadBack = core::Reuse::none;
 
   Agent(const core::Call& call, i32 streams)
-      : desk_memory_(core::Desk::bytes(call.legs(), streams, (batch() - 1) * call.legs())),
+      : batch_(call.header.shape.operation == core::Operation::combine ? kCombineBatch : kDispatchBatch),
+        desk_memory_(core::Desk::bytes(call.legs(), streams, (batch_ - 1) * call.legs())),
         note_memory_(call.format.note_bytes()),
         buffer_(pieces_to_buffer(call) * call.format.piece_bytes()),
         desk_(desk_memory_.data(), call.legs(), streams),
         mover_(note_memory_.data(), buffer_.data(),
                cache_for(i64{call.header.tokens} * call.header.shape.row_bytes)) {}
 
-  static constexpr i32 batch() { return 4; }
+  [[nodiscard]] i32 batch() const { return batch_; }
   [[nodiscard]] const core::Desk& desk() const { return desk_; }
   Mover& mover() { return mover_; }
   void meter(u64& counter, u64 more) { meter_.add(counter, more); }
 
  private:
+  // Each fence waits for the rows to reach memory. But a combine's ring has few slots for all threads.
+  static constexpr i32 kDispatchBatch = 16;
+  static constexpr i32 kCombineBatch = 4;
+
   static i32 pieces_to_buffer(const core::Call& call) {
     const core::Shape& shape = call.header.shape;
     if (shape.operation == core::Operation::combine) return call.lane.sums_by_node() ? shape.picks / 2 : 0;
     return shape.quantization ? 1 : 0;
   }
 
+  i32 batch_;
   Scratch desk_memory_;
   Scratch note_memory_;
   Scratch buffer_;

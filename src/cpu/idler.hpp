@@ -5,10 +5,13 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <chrono>
 #include <climits>
 #include <ctime>
 #include <functional>
+#include <span>
 #include <utility>
 
 #include "core/window.hpp"
@@ -17,6 +20,9 @@ namespace ferry::cpu {
 
 // The bell's low bit says that someone may be asleep. A sleeper sets it and then polls once more; a waker
 // writes its flag and then looks at the bit. With a full fence inside each, one sees the other.
+//
+// That fence also waits for the rows that the thread has stored. So a thread that has an idler looks at once
+// without it, and again behind one fence for all bells when it next resets, pauses or drops the idler.
 class Idler {
  public:
   // While it lives, the thread that made it does `work` whenever it has slept.
@@ -42,14 +48,23 @@ class Idler {
     const AfterNaps* outer_;
   };
 
-  explicit Idler(byte* window) : bell_(core::WindowLayout::bell(window)) {}
+  explicit Idler(byte* window)
+      : bell_(core::WindowLayout::bell(window)), outer_(std::exchange(innermost(), this)) {}
+  Idler(const Idler&) = delete;
+  Idler& operator=(const Idler&) = delete;
+  ~Idler() {
+    ring_owed();
+    innermost() = outer_;
+  }
 
   void reset() {
+    ring_owed();
     spins_ = 0;
     armed_ = 0;
   }
 
   void pause() {
+    ring_owed();
     if (spins_ < kSpins) {
       ++spins_;
       relax();
@@ -66,14 +81,10 @@ class Idler {
   }
 
   static void wake(byte* window) {
-    u32& word = core::WindowLayout::bell(window);
-    std::atomic_thread_fence(std::memory_order_seq_cst);
-    u32 seen = core::load_relaxed(word);
-    // If the exchange fails, another waker has rung since the flag was written.
-    if ((seen & 1U) != 0 &&
-        std::atomic_ref(word).compare_exchange_strong(seen, seen + 1, std::memory_order_relaxed)) {
-      ::syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX);
-    }
+    u32& bell = core::WindowLayout::bell(window);
+    if (innermost() == nullptr || !innermost()->owe(bell))
+      std::atomic_thread_fence(std::memory_order_seq_cst);
+    ring(bell);
   }
 
   static u64 now_ns() {
@@ -82,6 +93,35 @@ class Idler {
 
  private:
   static constexpr i32 kSpins = 256;
+
+  static Idler*& innermost() {
+    thread_local Idler* idler = nullptr;
+    return idler;
+  }
+
+  static void ring(u32& bell) {
+    u32 seen = core::load_relaxed(bell);
+    // If the exchange fails, another waker has rung since the flag was written.
+    if ((seen & 1U) != 0 &&
+        std::atomic_ref(bell).compare_exchange_strong(seen, seen + 1, std::memory_order_relaxed)) {
+      ::syscall(SYS_futex, &bell, FUTEX_WAKE, INT_MAX);
+    }
+  }
+
+  // False if it has no room for another.
+  bool owe(u32& bell) {
+    const std::span owed(owed_.data(), owed_count_);
+    if (std::ranges::find(owed, &bell) != owed.end()) return true;
+    if (owed_count_ == owed_.size()) return false;
+    owed_[owed_count_++] = &bell;
+    return true;
+  }
+
+  void ring_owed() {
+    if (owed_count_ == 0) return;
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    for (u32* const bell : std::span(owed_.data(), std::exchange(owed_count_, 0))) ring(*bell);
+  }
 
   static void relax() {
 #if defined(__x86_64__)
@@ -92,6 +132,9 @@ class Idler {
   }
 
   u32& bell_;
+  Idler* outer_;
+  std::array<u32*, 8> owed_{};
+  std::size_t owed_count_ = 0;
   i32 spins_ = 0;
   u32 armed_ = 0;
 };
