@@ -28,6 +28,7 @@ gtest_discover_tests(ferry-tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST PROPER
 
 # Parts that the interface does not show.
 add_executable(ferry-unit-tests
+  unit/copy_test.cpp
   unit/courier_test.cpp
   unit/divisor_test.cpp
   unit/format_test.cpp

@@ -14,7 +14,7 @@ template <class Mover>
 FERRY_HD void fetch_piece(Mover& mover, const DispatchCall& call, Item item) {
   const Format::Span source = call.format.source_of(item.piece);
   mover.recycle();
-  mover.fetch(call.rows.address(item.token) + source.first, source.size);
+  mover.fetch(call.rows.address(item.token) + source.first, source.size, Source::lasts);
 }
 
 // Quantizes the piece that has been taken in, and leaves its scales in the note.
@@ -211,7 +211,8 @@ class Unpack {
   FERRY_HD bool take_message() {
     message_ = next_message();
     if (!Message::is_open(agent_, frame_, message_)) return false;
-    if (message_.row != nullptr) fetch(message_.row, call_.format.bytes_of(walk_.item().piece).size);
+    if (message_.row != nullptr)
+      fetch(message_.row, call_.format.bytes_of(walk_.item().piece).size, Source::passes);
     agent_.mover().fetch_note(message_.note, call_.format.note_bytes());
     return true;
   }
@@ -227,7 +228,7 @@ class Unpack {
     const i32 count = find_places(note, walk_.rank(), item, places);
     // A direct sender has written the last place already.
     const i32 copies = staged ? count : count - 1;
-    if (!staged && copies > 0) fetch(places[copies].row, bytes.size);
+    if (!staged && copies > 0) fetch(original(note, places[copies], bytes), bytes.size, Source::lasts);
     if (!FERRY_CAN_LIST || agent_.common(frame_.listed_rows()) == 0) {
       write_scales(note, item.piece, places, count);
     } else {
@@ -240,9 +241,17 @@ class Unpack {
     agent_.converge();
   }
 
-  FERRY_HD void fetch(const byte* row, i32 bytes) {
+  // Of a piece that its sender wrote in place. If that has left the cache, this rank's input has not.
+  [[nodiscard]] FERRY_HD const byte* original(Note<const byte> note, const Leg& written,
+                                              Format::Span bytes) const {
+    const bool in_input = Agent::kReadBack == Reuse::none && walk_.rank() == frame_.lane.rank &&
+                          !call_.header.shape.quantization;
+    return in_input ? call_.rows.address(note.head().token) + bytes.first : written.row;
+  }
+
+  FERRY_HD void fetch(const byte* row, i32 bytes, Source source) {
     agent_.mover().recycle();
-    agent_.mover().fetch(row, bytes);
+    agent_.mover().fetch(row, bytes, source);
   }
 
   // Lists the token's rows here in pick order, and labels them.
@@ -260,6 +269,7 @@ class Unpack {
         },
         [](i32 row) { return row >= 0; },
         [&](i32 k, i32 row, i32 place) {
+          if (Agent::kLanes == 1 && place > 0 && shape.layout == Layout::compact) return;  // the same row
           places[place].row = call_.out_rows.address(row) + first_byte;
           places[place].reuse = Reuse::none;
           if (frame_.listed_rows() > 0) {

@@ -38,7 +38,7 @@
 //   meter(counter, n)   adds to a counter of traffic, by the end of `work`
 // Its `mover()` holds one piece of a row at a time:
 //   recycle()                 waits until earlier stores have read the piece and the note
-//   fetch(row, n), then await()        take in a piece
+//   fetch(row, n, source), then await()   take in a piece
 //   fetch_note(note, n), then sync()   take in a note
 //   prefetch(row, n)          says what will be read next
 //   sum(terms, count, n, type, rounding)   takes in the weighted sum of several pieces

@@ -90,7 +90,10 @@ FERRY_HD bool copy_at_once([[maybe_unused]] Input from, [[maybe_unused]] Output 
                            [[maybe_unused]] i32 count, [[maybe_unused]] i32 size) {
 #ifndef __CUDA_ARCH__
   if (count > 0 && from.column_stride == size && to.column_stride == size) {
-    std::memcpy(to.data, from.data, i64{count} * size);
+    const i64 bytes = i64{count} * size;
+    std::memcpy(to.data, from.data, bytes);
+    // The row that follows is likely to be its expert's next, and a store that misses holds up all behind it.
+    for (i64 line = 64; line < bytes + 64; line += 64) __builtin_prefetch(to.data + bytes + line - 1, 1);
     return true;
   }
 #endif

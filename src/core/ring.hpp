@@ -29,6 +29,9 @@ struct alignas(16) Term {
 };
 static_assert(sizeof(Term) == 16);
 
+// A piece that lasts stays as it is until the call ends, so a mover may read it as late as `flush`.
+enum class Source : u8 { passes, lasts };
+
 // By node: each node's terms are summed and rounded, and then those sums are.
 enum class Rounding : u8 { once, by_node };
 

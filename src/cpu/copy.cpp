@@ -30,12 +30,14 @@ HWY_INLINE void copy_lines(const byte* from, byte* to) {
   }
 }
 
-// The places take turns at runs of `kBytes`. Returns where the last whole run ends.
+// The places take turns at runs of `kBytes`. It prefetches up to `horizon`, and returns where the last whole
+// run ends.
 template <i32 kBytes>
-HWY_INLINE i32 copy_runs(const byte* from, std::span<const Place> places, i32 done, i32 end) {
+HWY_INLINE i32 copy_runs(const byte* from, std::span<const Place> places, i32 done, i32 end, i32 horizon) {
   for (; done + kBytes <= end; done += kBytes) {
-    for (i32 line = 0; line < kBytes; line += kCacheLine)
-      __builtin_prefetch(from + done + line + kPrefetchBytes);
+    if (const i32 ahead = done + kPrefetchBytes; ahead < horizon) {
+      for (i32 line = 0; line < kBytes; line += kCacheLine) prefetch_line(from + ahead + line);
+    }
     for (const Place place : places) {
       bypasses(place.cache, place.row) ? copy_lines<Cache::bypass, kBytes>(from + done, place.row + done)
                                        : copy_lines<Cache::keep, kBytes>(from + done, place.row + done);
@@ -44,14 +46,27 @@ HWY_INLINE i32 copy_runs(const byte* from, std::span<const Place> places, i32 do
   return done;
 }
 
+// In runs of `kBytes`, then in lines, and then what is left.
+template <i32 kBytes>
+HWY_INLINE void copy_all(const byte* from, std::span<const Place> places, i32 done, i32 end, i32 horizon) {
+  done = copy_runs<kBytes>(from, places, done, end, horizon);
+  if (done == end) return;
+  done = copy_runs<kCacheLine>(from, places, done, end, horizon);
+  for (const Place& place : places) std::memcpy(place.row + done, from + done, end - done);
+}
+
 void copy_for_target(const byte* from, std::span<const Place> places, i32 bytes) {
   // Stores that bypass the cache are quicker in long runs, and the others in single lines.
   const bool bypass = std::ranges::find(places, Cache::bypass, &Place::cache) != places.end();
-  i32 done = bypass ? copy_runs<8 * kCacheLine>(from, places, 0, bytes) : 0;
-  done = copy_runs<kCacheLine>(from, places, done, bytes);
-  if (done == bytes) return;
-  for (const Place& place : places) std::memcpy(place.row + done, from + done, bytes - done);
+  bypass ? copy_all<8 * kCacheLine>(from, places, 0, bytes, INT32_MAX)
+         : copy_all<kCacheLine>(from, places, 0, bytes, INT32_MAX);
 }
+
+void copy_part(const byte* from, std::span<const Place> places, i32 first, i32 end, i32 bytes) {
+  copy_all<kPartBytes>(from, places, first, end, bytes);
+}
+
+CopyPart copy_part_for_target() { return copy_part; }
 
 }  // namespace
 }  // namespace ferry::cpu::HWY_NAMESPACE
@@ -61,6 +76,7 @@ HWY_AFTER_NAMESPACE();
 namespace ferry::cpu {
 
 HWY_EXPORT(copy_for_target);
+HWY_EXPORT(copy_part_for_target);
 
 Cache cache_for([[maybe_unused]] i64 bytes) {
 #if defined(__x86_64__)
@@ -77,6 +93,8 @@ void drain() { hwy::FlushStream(); }
 void copy(const byte* from, std::span<const Place> places, i32 bytes) {
   HWY_DYNAMIC_DISPATCH(copy_for_target)(from, places, bytes);
 }
+
+CopyPart best_copy_part() { return HWY_DYNAMIC_DISPATCH(copy_part_for_target)(); }
 
 }  // namespace ferry::cpu
 #endif

@@ -12,6 +12,10 @@ namespace ferry::cpu {
 inline constexpr i32 kPrefetchBytes = 2048;
 inline constexpr i32 kCacheLine = 64;
 
+// Into the second level of cache only, which is quicker where many lines are on their way.
+// GCC drops the calls of a function that only prefetches, unless it has inlined them.
+[[gnu::always_inline]] inline void prefetch_line(const byte* line) { __builtin_prefetch(line, 0, 2); }
+
 // A store that bypasses the cache does not read its line first, and no release covers it until `drain`.
 enum class Cache : u8 { keep, bypass };
 
@@ -30,5 +34,12 @@ struct Place {
 
 // It writes the places side by side, so that their misses overlap.
 void copy(const byte* from, std::span<const Place> places, i32 bytes);
+
+// The same for bytes `first` to `end` of a piece. It prefetches none past the piece's `bytes`, nor the first
+// `kPrefetchBytes`. `first` is a multiple of `kPartBytes`.
+inline constexpr i32 kPartBytes = 4 * kCacheLine;
+using CopyPart = void (*)(const byte* from, std::span<const Place> places, i32 first, i32 end, i32 bytes);
+// A part is too short to pick the instruction set each time.
+CopyPart best_copy_part();
 
 }  // namespace ferry::cpu

@@ -2,92 +2,18 @@
 #pragma once
 
 #include <algorithm>
-#include <cstring>
 #include <numeric>
 #include <vector>
 
 #include "core/dispatch.hpp"
 #include "core/relay_roles.hpp"
-#include "cpu/cast.hpp"
-#include "cpu/copy.hpp"
 #include "cpu/idler.hpp"
 #include "cpu/meter.hpp"
+#include "cpu/mover.hpp"
 #include "cpu/plan.hpp"
 #include "cpu/porter.hpp"
-#include "cpu/sum.hpp"
 
 namespace ferry::cpu {
-
-// A CPU needs no buffer between two places in memory: it notes the source, and moves the bytes at the store.
-class Mover {
- public:
-  // Only a piece that is cast needs the `buffer`, and the sums of nodes.
-  Mover(byte* note, byte* buffer, Cache outputs) : note_(note), buffer_(buffer), outputs_(outputs) {}
-
-  static void recycle() {}
-  static void await() {}
-  void flush() const {
-    if (outputs_ == Cache::bypass) drain();
-  }
-
-  static void prefetch(const byte* /*row*/, i32 /*bytes*/) {}
-  void fetch(const byte* row, i32 /*bytes*/) { row_ = row; }
-  void fetch_note(const byte* note, i32 bytes) const { std::memcpy(note_, note, bytes); }
-  void sum(const core::Term* terms, i32 count, i32 bytes, Type type, core::Rounding rounding) {
-    row_ = nullptr;
-    terms_ = {terms, static_cast<std::size_t>(count)};
-    type_ = type;
-    if (rounding == core::Rounding::by_node) sum_each_node(bytes);
-  }
-
-  [[nodiscard]] float largest(i32 elements, Type type) const { return largest_in(row_, elements, type); }
-  void cast(const core::Cast& cast) {
-    cast_piece(cast, row_, buffer_);
-    row_ = buffer_;
-  }
-
-  [[nodiscard]] byte* note() const { return note_; }
-
-  void store(byte* row, i32 bytes) const { write({{Place{row, outputs_}}}, bytes); }
-
-  void store(const core::Leg* legs, i32 count, i32 bytes, i32 note_bytes) {
-    std::size_t places = 0;
-    for (const core::Leg& leg : std::span(legs, count)) {
-      if (leg.note != nullptr && note_bytes > 0) std::memcpy(leg.note, note_, note_bytes);
-      if (leg.row != nullptr)
-        places_[places++] = {leg.row, leg.reuse == core::Reuse::soon ? Cache::keep : outputs_};
-    }
-    write({places_.data(), places}, bytes);
-  }
-
- private:
-  void write(std::span<const Place> places, i32 bytes) const {
-    if (row_ != nullptr) return copy(row_, places, bytes);
-    for (const Place& place : places) cpu::sum(terms_, place, bytes, type_);
-  }
-
-  // Leaves one term a node.
-  void sum_each_node(i32 bytes) {
-    node_sums_.clear();
-    byte* room = buffer_;
-    for (auto first = terms_.begin(); first != terms_.end();) {
-      const std::span node(first, std::ranges::find_if(first, terms_.end(), &core::Term::closes) + 1);
-      first += std::ssize(node);
-      if (node.size() > 1) cpu::sum(node, {room}, bytes, type_);
-      node_sums_.push_back(node.size() > 1 ? core::Term{std::exchange(room, room + bytes), 1} : node[0]);
-    }
-    terms_ = node_sums_;
-  }
-
-  byte* note_;
-  byte* buffer_;
-  Cache outputs_;
-  std::array<Place, kMaxPicks> places_{};
-  std::vector<core::Term> node_sums_;
-  const byte* row_ = nullptr;
-  std::span<const core::Term> terms_;
-  Type type_ = Type::float32;
-};
 
 // Memory aligned for the protocol's structs.
 class Scratch {
@@ -105,19 +31,23 @@ class Scratch {
 class Agent : public OneLane {
  public:
   using Idler = cpu::Idler;
-  // Lines of flags then change cores once for all that they hold, and a role's rows stream without a break.
+  // Lines of flags then change cores once for all that they hold, and as many wakes share a fence.
   static constexpr i32 kStepsATurn = 32;
   // To keep a line of the output, a core would first read it from memory, which costs more than it saves.
   static constexpr core::Reuse kReadBack = core::Reuse::none;
 
-  Agent(const core::Call& call, i32 streams)
-      : batch_(call.header.shape.operation == core::Operation::combine ? kCombineBatch : kDispatchBatch),
+  Agent(const core::Call& call, i32 streams, Backlog& backlog)
+      : backlog_(backlog),
+        batch_(call.header.shape.operation == core::Operation::combine ? kCombineBatch : kDispatchBatch),
         desk_memory_(core::Desk::bytes(call.legs(), streams, (batch_ - 1) * call.legs())),
         note_memory_(call.format.note_bytes()),
         buffer_(pieces_to_buffer(call) * call.format.piece_bytes()),
         desk_(desk_memory_.data(), call.legs(), streams),
-        mover_(note_memory_.data(), buffer_.data(),
+        mover_(backlog, note_memory_.data(), buffer_.data(),
                cache_for(i64{call.header.tokens} * call.header.shape.row_bytes)) {}
+
+  // A role's lanes meet every hundred instructions or so, which suits the backlog.
+  void sync() const { backlog_.go_on(); }
 
   [[nodiscard]] i32 batch() const { return batch_; }
   [[nodiscard]] const core::Desk& desk() const { return desk_; }
@@ -135,6 +65,7 @@ class Agent : public OneLane {
     return shape.quantization ? 1 : 0;
   }
 
+  Backlog& backlog_;
   i32 batch_;
   Scratch desk_memory_;
   Scratch note_memory_;
@@ -142,6 +73,16 @@ class Agent : public OneLane {
   core::Desk desk_;
   Mover mover_;
   Meter meter_;
+};
+
+// A role that ends and waits as `role` does, but whose steps are shared with another.
+template <class Role, class Step>
+struct InStep {
+  const Role& role;
+  const Step& step;
+
+  [[nodiscard]] bool done() const { return role.done(); }
+  [[nodiscard]] core::Stall stall() const { return role.stall(); }
 };
 
 class Crew {
@@ -185,26 +126,43 @@ class Crew {
   [[nodiscard]] core::Staff staff(core::Duty /*duty*/) const { return {blocks_, blocks_, blocks_}; }
 
   template <template <class> class Sender, class Call>
-  void send_ahead(const Call& call, const core::Frame& frame) const {
-    Agent sending(call, streams(frame));
+  void send_ahead(const Call& call, const core::Frame& frame) {
+    Agent sending = agent_for(call);
     play(sending, frame, Sender<Agent>(sending, call, frame, post()));
   }
 
   template <template <class> class Sender, template <class> class Receiver, class Call, class Go>
-  void work(const Call& call, const core::Frame& frame, core::Duty duty, Go go) const {
+  void work(const Call& call, const core::Frame& frame, core::Duty duty, Go go) {
     if (!go()) return;
-    Agent receiving(call, streams(frame));
+    Agent receiving = agent_for(call);
     Receiver<Agent> receiver(receiving, call, frame, post());
     if (duty == core::Duty::receive) return play(receiving, frame, receiver);
-    Agent sending(call, streams(frame));
+    Agent sending = agent_for(call);
     Sender<Agent> sender(sending, call, frame, post());
-    if (duty == core::Duty::both) return play(sending, frame, receiver, sender);
-    Agent relaying(call, streams(frame));
+    if (duty == core::Duty::both) return exchange(sending, call, frame, receiver, sender);
+    Agent relaying = agent_for(call);
     play(sending, frame, core::Guide(relaying, call, frame, post()),
          core::Gateway(relaying, call, frame, post()), receiver, sender);
   }
 
  private:
+  static void exchange(Agent& agent, const core::CombineCall& /*call*/, const core::Frame& frame,
+                       auto& receiver, auto& sender) {
+    play(agent, frame, receiver, sender);
+  }
+
+  // While a token's row is in the backlog, the thread unpacks as many messages as a token can make.
+  static void exchange(Agent& agent, const core::DispatchCall& call, const core::Frame& frame, auto& receiver,
+                       auto& sender) {
+    const i32 messages = std::min<i32>(call.header.shape.picks, call.lane.ranks);
+    const auto step = [&]() __attribute__((flatten, noinline)) {
+      i32 unpacked = 0;
+      while (unpacked < messages && !receiver.done() && receiver.step()) ++unpacked;
+      return (!sender.done() && sender.step()) || unpacked > 0;
+    };
+    play(agent, frame, InStep{receiver, step}, InStep{sender, step});
+  }
+
   template <class... Roles>
   static void play(Agent& agent, const core::Frame& frame, Roles&&... roles) {
     core::play(agent, frame, roles...);
@@ -212,13 +170,14 @@ class Crew {
   }
 
   [[nodiscard]] core::Post post() const { return {block_, blocks_}; }
-  [[nodiscard]] i32 streams(const core::Frame& frame) const {
-    return core::streams_an_agent(frame.lane.ranks, blocks_);
+  Agent agent_for(const core::Call& call) {
+    return {call, core::streams_an_agent(call.lane.ranks, blocks_), backlog_};
   }
 
   i32 block_;
   i32 blocks_;
   Scratch tables_;
+  Backlog backlog_;
   std::array<core::Agreement, 2> told_{};
 };
 

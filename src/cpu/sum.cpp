@@ -85,9 +85,6 @@ HWY_INLINE void store_pair(Vector first, Vector second, bool bypass, byte* to) {
   }
 }
 
-// Into the second level of cache only: a sum of many rows is quicker so.
-HWY_INLINE void prefetch_line(const byte* line) { __builtin_prefetch(line, 0, 2); }
-
 // What lies some way past these bytes.
 HWY_INLINE void prefetch(const byte* from, i32 bytes) {
   for (i32 offset = 0; offset < bytes; offset += kCacheLine) prefetch_line(from + offset + kAheadBytes);

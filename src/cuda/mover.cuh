@@ -91,7 +91,7 @@ class Mover {
     if (kBulk && bytes > 0 && ptx::elect()) ptx::bulk_prefetch(row, bytes);
   }
 
-  __device__ void fetch(const byte* row, i32 bytes) {
+  __device__ void fetch(const byte* row, i32 bytes, core::Source /*source*/ = {}) {
     load(1, bytes, [&](i32) { return Transfer{team_.buffer(), row}; });
   }
 

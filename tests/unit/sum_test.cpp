@@ -6,27 +6,14 @@
 #include <algorithm>
 #include <cstring>
 
-#include "cpu/copy.hpp"
 #include "harness/numbers.hpp"
+#include "lines.hpp"
 
 namespace ferry::cpu {
 namespace {
 
 // Every 16-bit pattern, a rest that only short runs cover, and a tail that no vector does.
 constexpr i32 kCount = (1 << 16) + 48 + 13;
-
-// Zeros that start a line.
-class Lines {
- public:
-  explicit Lines(std::size_t bytes) : lines_(ceil_div<std::size_t>(bytes, kCacheLine)) {}
-  byte* data() { return reinterpret_cast<byte*>(lines_.data()); }
-
- private:
-  struct alignas(kCacheLine) Line {
-    byte bytes[kCacheLine];
-  };
-  std::vector<Line> lines_;
-};
 
 void check_sum(Type type, const std::vector<float>& weights, Cache cache, std::size_t first,
                float factor = 1) {
@@ -67,27 +54,6 @@ TEST(Sum, EveryInstructionSetGivesTheReferenceBits) {
       }
       for (const std::size_t first : {0, 1}) check_sum(type, {0.3F, -1.7F}, Cache::bypass, first);
       for (const float factor : {0.0F, -2.3F}) check_sum(type, {0.3F, -1.7F}, Cache::keep, 0, factor);
-    }
-  }
-  hwy::SetSupportedTargetsForTest(0);
-}
-
-TEST(Copy, EveryInstructionSetWritesJustThePiece) {
-  std::vector<byte> row(1200);
-  for (i32 i = 0; i < std::ssize(row); ++i) row[i] = static_cast<byte>(harness::hash({i}) | 1U);
-  for (const auto target : hwy::SupportedAndGeneratedTargets()) {
-    hwy::SetSupportedTargetsForTest(target);
-    for (const i32 bytes : {0, 1, 63, 64, 65, 511, 512, 1199}) {
-      std::vector<byte> expected(8192);
-      Lines memory(expected.size());
-      std::vector<Place> places;
-      for (const i32 first : {3, 2048, 4099, 6144}) {
-        std::copy_n(row.begin() + 1, bytes, expected.begin() + first);
-        places.push_back({memory.data() + first, first < 4096 ? Cache::keep : Cache::bypass});
-      }
-      copy(&row[1], places, bytes);
-      EXPECT_EQ(std::vector(memory.data(), memory.data() + expected.size()), expected)
-          << bytes << " bytes with " << hwy::TargetName(target);
     }
   }
   hwy::SetSupportedTargetsForTest(0);

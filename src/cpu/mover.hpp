@@ -1,0 +1,96 @@
+// How a CPU thread moves pieces of rows. See core/frame.hpp.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "core/ring.hpp"
+#include "cpu/backlog.hpp"
+#include "cpu/cast.hpp"
+#include "cpu/sum.hpp"
+
+namespace ferry::cpu {
+
+// A CPU needs no buffer between two places in memory: it notes the source, and moves the bytes at the store.
+// A source that lasts is left to the thread's backlog.
+class Mover {
+ public:
+  // Only a piece that is cast needs the `buffer`, and the sums of nodes.
+  Mover(Backlog& backlog, byte* note, byte* buffer, Cache outputs)
+      : backlog_(backlog), note_(note), buffer_(buffer), outputs_(outputs) {}
+
+  static void recycle() {}
+  static void await() {}
+  void flush() const {
+    backlog_.finish();
+    if (outputs_ == Cache::bypass) drain();
+  }
+
+  static void prefetch(const byte* /*row*/, i32 /*bytes*/) {}
+  void fetch(const byte* row, i32 bytes, core::Source source = core::Source::passes) {
+    row_ = row;
+    lasts_ = source == core::Source::lasts;
+    for (i32 line = 0; lasts_ && line < std::min(bytes, kPrefetchBytes); line += kCacheLine)
+      prefetch_line(row + line);
+  }
+  void fetch_note(const byte* note, i32 bytes) const { std::memcpy(note_, note, bytes); }
+  void sum(const core::Term* terms, i32 count, i32 bytes, Type type, core::Rounding rounding) {
+    row_ = nullptr;
+    terms_ = {terms, static_cast<std::size_t>(count)};
+    type_ = type;
+    if (rounding == core::Rounding::by_node) sum_each_node(bytes);
+  }
+
+  [[nodiscard]] float largest(i32 elements, Type type) const { return largest_in(row_, elements, type); }
+  void cast(const core::Cast& cast) {
+    cast_piece(cast, row_, buffer_);
+    fetch(buffer_, 0);
+  }
+
+  [[nodiscard]] byte* note() const { return note_; }
+
+  void store(byte* row, i32 bytes) const { write({{Place{row, outputs_}}}, bytes); }
+
+  void store(const core::Leg* legs, i32 count, i32 bytes, i32 note_bytes) {
+    std::size_t places = 0;
+    for (const core::Leg& leg : std::span(legs, count)) {
+      if (leg.note != nullptr && note_bytes > 0) std::memcpy(leg.note, note_, note_bytes);
+      if (leg.row != nullptr)
+        places_[places++] = {leg.row, leg.reuse == core::Reuse::soon ? Cache::keep : outputs_};
+    }
+    write({places_.data(), places}, bytes);
+  }
+
+ private:
+  void write(std::span<const Place> places, i32 bytes) const {
+    if (row_ != nullptr) return lasts_ ? backlog_.add(row_, places, bytes) : copy(row_, places, bytes);
+    for (const Place& place : places) cpu::sum(terms_, place, bytes, type_);
+  }
+
+  // Leaves one term a node.
+  void sum_each_node(i32 bytes) {
+    node_sums_.clear();
+    byte* room = buffer_;
+    for (auto first = terms_.begin(); first != terms_.end();) {
+      const std::span node(first, std::ranges::find_if(first, terms_.end(), &core::Term::closes) + 1);
+      first += std::ssize(node);
+      if (node.size() > 1) cpu::sum(node, {room}, bytes, type_);
+      node_sums_.push_back(node.size() > 1 ? core::Term{std::exchange(room, room + bytes), 1} : node[0]);
+    }
+    terms_ = node_sums_;
+  }
+
+  Backlog& backlog_;
+  byte* note_;
+  byte* buffer_;
+  Cache outputs_;
+  std::array<Place, kMaxPicks> places_{};
+  std::vector<core::Term> node_sums_;
+  const byte* row_ = nullptr;
+  bool lasts_ = false;
+  std::span<const core::Term> terms_;
+  Type type_ = Type::float32;
+};
+
+}  // namespace ferry::cpu
