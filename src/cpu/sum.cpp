@@ -85,9 +85,12 @@ HWY_INLINE void store_pair(Vector first, Vector second, bool bypass, byte* to) {
   }
 }
 
-// What lies some way past these bytes.
-HWY_INLINE void prefetch(const byte* from, i32 bytes) {
-  for (i32 offset = 0; offset < bytes; offset += kCacheLine) prefetch_line(from + offset + kAheadBytes);
+// What lies some way past these bytes. One or two rows leave room in the first level of cache to look
+// further.
+HWY_INLINE void prefetch(const byte* from, i32 bytes, std::size_t rows) {
+  for (i32 offset = 0; offset < bytes; offset += kCacheLine)
+    rows <= 2 ? __builtin_prefetch(from + offset + kPrefetchBytes)
+              : prefetch_line(from + offset + kAheadBytes);
 }
 HWY_INLINE void prefetch_to_write(byte* to, i32 bytes) {
   for (i32 offset = 0; offset < bytes; offset += kCacheLine) __builtin_prefetch(to + offset + kAheadBytes, 1);
@@ -124,7 +127,7 @@ HWY_INLINE i32 sum_runs(std::span<const core::Term> terms, Place out, i32 done, 
 
     if (!bypass) prefetch_to_write(out.row + done, kPairs * pair);
     for (const core::Term& term : terms) {
-      prefetch(term.row + done, kPairs * pair);
+      prefetch(term.row + done, kPairs * pair, terms.size());
       const Vector weight = hn::Set(Floats(), term.weight);
       each_pair([&](i32 at, Vector& first, Vector& second) {
         add_pair<type>(weight, term.row + at, first, second);
