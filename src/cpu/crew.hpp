@@ -155,12 +155,13 @@ class Crew {
   static void exchange(Agent& agent, const core::DispatchCall& call, const core::Frame& frame, auto& receiver,
                        auto& sender) {
     const i32 messages = std::min<i32>(call.header.shape.picks, call.lane.ranks);
-    const auto step = [&]() __attribute__((flatten, noinline)) {
+    const auto both = [&]() __attribute__((flatten, noinline)) {
       i32 unpacked = 0;
       while (unpacked < messages && !receiver.done() && receiver.step()) ++unpacked;
       return (!sender.done() && sender.step()) || unpacked > 0;
     };
-    play(agent, frame, InStep{receiver, step}, InStep{sender, step});
+    const auto rest = [&] { return sender.done() && both(); };
+    play(agent, frame, InStep{sender, both}, InStep{receiver, rest});
   }
 
   template <class... Roles>
