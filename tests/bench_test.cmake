@@ -19,6 +19,13 @@ expect(10240 results 1 link_bytes)
 if(MPI)
   expect(mpi results 4 layout)
   expect(5280 results 4 link_bytes)
+  # Rank 0 picks expert 1 and none, and rank 1 none and expert 1. So one row crosses.
+  set(header "{'descr': '<i4', 'fortran_order': False, 'shape': (2, 1, 2)}\n")
+  set(one [[\1\0\0\0]])
+  set(none [[\377\377\377\377]])
+  execute_process(COMMAND printf "\\223NUMPY\\1\\0\\75\\0${header}${one}${none}${none}${one}" OUTPUT_FILE gaps.npy)
+  bench(--device cpu --recording gaps.npy --hidden 256 --experts 2 --layout compact)
+  expect(264 results 4 link_bytes)
 endif()
 
 bench(--preset deepseek-v3 --ranks 4 --tokens 8 --skew 2 --phase decode --layout slabs --alignment 8 --no-baseline)
