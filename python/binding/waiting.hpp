@@ -42,13 +42,21 @@ void without_gil(Work work) {
   if (failure) std::rethrow_exception(failure);
 }
 
-// Runs Python's signal handlers, and throws if one raises.
+// Whether Ctrl-C or the like has struck inside a callback, after which the engine may still wait for peers.
+inline bool callback_was_interrupted() try {
+  if (raised_in_callback()) std::rethrow_exception(raised_in_callback());
+  return false;
+} catch (const nb::python_error& error) {
+  return !error.matches(PyExc_Exception);
+}
+
+// Runs Python's signal handlers, and throws if one raises. True: one has raised earlier in the call.
 inline bool check_signals() {
   if (!nb::is_alive()) return false;
-  with_gil([] {
+  return with_gil([] {
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    return callback_was_interrupted();
   });
-  return false;
 }
 
 // For an object whose destructor waits. Its last owner must hold the GIL.

@@ -181,6 +181,23 @@ def test_ctrl_c(rank):
 
 
 @ranks(2)
+def test_ctrl_c_while_the_expected_outputs_are_made(rank):
+    def interrupted(*form):
+        raise KeyboardInterrupt
+
+    batch = Batch([5, 6])
+    with ferry.Group(timeout=3600) as group:
+        for _ in range(2):
+            round_trip(group, batch)
+        if rank == 0:
+            with mock.patch.object(group._engine, "row_makers", (interrupted,) * 2), pytest.raises(KeyboardInterrupt):
+                round_trip(group, batch)
+        dist.barrier()
+        group.reset()
+        round_trip(group, batch)
+
+
+@ranks(2)
 def test_a_rank_that_never_calls(rank):
     os.environ["FERRY_TIMEOUT"] = "2"
     batch = Batch([5, 6])
