@@ -33,6 +33,9 @@ expect(7168 hidden)
 expect(slabs results 0 layout)
 bench(--preset gpt-oss-120b --ranks 3 --tokens 8 --split --two-lanes --round-once --dispatch bf16 --combine fp16)
 expect(2880 hidden)
+# It checks every element. Over 4 MiB of tokens, a CPU's outputs bypass the cache.
+bench(--device cpu --tokens 600 --no-baseline)
+expect(600 tokens)
 
 execute_process(COMMAND ${BENCH} --experts 4 --topk 5 RESULT_VARIABLE status ERROR_VARIABLE error)
 if(status EQUAL 0 OR NOT error MATCHES "--topk")

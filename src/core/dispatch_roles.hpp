@@ -241,7 +241,8 @@ class Unpack {
     agent_.converge();
   }
 
-  // Of a piece that its sender wrote in place. If that has left the cache, this rank's input has not.
+  // Of a piece that its sender wrote in place. If that has left the cache, this rank's input has not. The
+  // input is still there: a rank that writes in place sends and receives in one launch.
   [[nodiscard]] FERRY_HD const byte* original(Note<const byte> note, const Leg& written,
                                               Format::Span bytes) const {
     const bool in_input = Agent::kReadBack == Reuse::none && walk_.rank() == frame_.lane.rank &&
@@ -313,8 +314,9 @@ class Unpack {
     const Format::Span scales = call_.format.scales_of(piece);
     const i32 size = call_.header.shape.scale_size;
     for (const i32 place : below(scales.size > 0 ? count : 0)) {
-      copy_words<Reuse::soon>(agent_, {note.scales<byte>(), 0, size},
-                              {places[place].note, 0, frame_.strides->scale_column}, scales.size, size);
+      const Output there{places[place].note, 0, frame_.strides->scale_column};
+      copy_words<Reuse::soon>(agent_, {note.scales<byte>(), 0, size}, there, scales.size, size);
+      prefetch_following(there, scales.size, size);  // the expert's next row
     }
   }
 

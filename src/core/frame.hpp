@@ -34,10 +34,11 @@
 //   sign_out(word)        adds 1 in the same way, and returns what it held
 // It also has an `Idler`, `kStepsATurn`, the arrays of `desk()`, and
 //   batch()             the pieces that it may send behind one fence
-//   kReadBack           the `Reuse` of an output row that its receiver will copy to further rows
+//   kReadBack           the `Reuse` of an output row that its receiver will copy to further rows. With
+//                       `none`, a rank copies its own tokens from its input instead.
 //   meter(counter, n)   adds to a counter of traffic, by the end of `work`
 // Its `mover()` holds one piece of a row at a time:
-//   recycle()                 waits until earlier stores have read the piece and the note
+//   recycle()                 waits until earlier stores have read the note, and any piece that passes
 //   fetch(row, n, source), then await()   take in a piece
 //   fetch_note(note, n), then sync()   take in a note
 //   prefetch(row, n)          says what will be read next

@@ -90,15 +90,23 @@ FERRY_HD bool copy_at_once([[maybe_unused]] Input from, [[maybe_unused]] Output 
                            [[maybe_unused]] i32 count, [[maybe_unused]] i32 size) {
 #ifndef __CUDA_ARCH__
   if (count > 0 && from.column_stride == size && to.column_stride == size) {
-    const i64 bytes = i64{count} * size;
-    std::memcpy(to.data, from.data, bytes);
-    // The row that follows is likely to be its expert's next, and a store that misses holds up all behind it.
-    for (i64 line = 64; line < bytes + 64; line += 64) __builtin_prefetch(to.data + bytes + line - 1, 1);
+    std::memcpy(to.data, from.data, i64{count} * size);
     return true;
   }
 #endif
   return false;
 }
+
+// A CPU gets ready to write as many elements again, if they lie side by side. A store of its that misses
+// holds up all behind it. GCC would drop the call, unless it is inlined.
+#ifdef __CUDACC__
+FERRY_HD void prefetch_following(Output /*row*/, i32 /*count*/, i32 /*size*/) {}
+#else
+[[gnu::always_inline]] inline void prefetch_following(Output row, i32 count, i32 size) {
+  const i32 bytes = row.column_stride == size ? count * size : 0;
+  for (i32 line = 0; line < bytes; line += 64) __builtin_prefetch(row.data + bytes + line + 63, 1);
+}
+#endif
 
 // Sets `count` bytes. A CPU's threads share out no single array.
 FERRY_HD void fill([[maybe_unused]] Share share, byte* bytes, byte value, i64 count) {

@@ -29,7 +29,7 @@ struct alignas(16) Term {
 };
 static_assert(sizeof(Term) == 16);
 
-// A piece that lasts stays as it is until the call ends, so a mover may read it as late as `flush`.
+// A piece that lasts stays as it is until the next `flush`, and a mover may read it that late.
 enum class Source : u8 { passes, lasts };
 
 // By node: each node's terms are summed and rounded, and then those sums are.

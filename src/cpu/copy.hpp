@@ -35,8 +35,8 @@ struct Place {
 // It writes the places side by side, so that their misses overlap.
 void copy(const byte* from, std::span<const Place> places, i32 bytes);
 
-// The same for bytes `first` to `end` of a piece. It prefetches none past the piece's `bytes`, nor the first
-// `kPrefetchBytes`. `first` is a multiple of `kPartBytes`.
+// The same for bytes `first` to `end` of a piece. Of the source it prefetches from `kPrefetchBytes` to about
+// the piece's `bytes`. `first` is a multiple of `kPartBytes`.
 inline constexpr i32 kPartBytes = 4 * kCacheLine;
 using CopyPart = void (*)(const byte* from, std::span<const Place> places, i32 first, i32 end, i32 bytes);
 // A part is too short to pick the instruction set each time.

@@ -160,8 +160,9 @@ class Crew {
       while (unpacked < messages && !receiver.done() && receiver.step()) ++unpacked;
       return (!sender.done() && sender.step()) || unpacked > 0;
     };
-    const auto rest = [&] { return sender.done() && both(); };
-    play(agent, frame, InStep{sender, both}, InStep{receiver, rest});
+    const auto rest = [&] { return receiver.done() && both(); };
+    // If both stall, the first one's wait is reported.
+    play(agent, frame, InStep{receiver, both}, InStep{sender, rest});
   }
 
   template <class... Roles>

@@ -45,7 +45,7 @@ class Mover {
   [[nodiscard]] float largest(i32 elements, Type type) const { return largest_in(row_, elements, type); }
   void cast(const core::Cast& cast) {
     cast_piece(cast, row_, buffer_);
-    fetch(buffer_, 0);
+    fetch(buffer_, 0, core::Source::passes);
   }
 
   [[nodiscard]] byte* note() const { return note_; }

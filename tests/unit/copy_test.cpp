@@ -82,7 +82,8 @@ TEST(Mover, PutsOffOnlyASourceThatLasts) {
     Backlog backlog;
     Mover mover(backlog, nullptr, nullptr, Cache::keep);
     mover.fetch(row.data(), 1024, source);
-    mover.store(place.data(), 1024);
+    const core::Leg leg{.row = place.data()};
+    mover.store(&leg, 1, 1024, 0);
     EXPECT_EQ(written(place), source == core::Source::lasts ? 0 : 1024);
     mover.flush();
     EXPECT_EQ(place, row);
