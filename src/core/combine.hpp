@@ -14,12 +14,13 @@ FERRY_HD Duty closing_duty(const CombineCall& call, bool relayed) {
   return sends ? Duty::both : Duty::receive;
 }
 
-// A rank reads its own rows in place, unless it must sum them first or receives in a later launch. Notes that
-// go ahead need the whole ring.
+// A rank reads its own rows in place, unless it receives in a later launch, or must sum them first and has
+// no room for that. Notes that go ahead need the whole ring.
+template <class Lanes>
 FERRY_HD Way way_to(const CombineCall& call, const Header& header, i32 rank) {
   const bool own = rank == call.lane.rank;
   const bool at_once = call.steps.open && call.steps.exchange && !(header.ahead && header.shape.weights);
-  if (own && at_once && (call.pullable || header.shape.each_row)) return Way::direct;
+  if (own && at_once && (Lanes::kSumsAside || call.pullable || header.shape.each_row)) return Way::direct;
   return header.ahead ? way_ahead(header)
                       : way_with(call.lane.is_remote(rank), !own && call.offer.in_pool(), header.wide);
 }
@@ -34,7 +35,7 @@ FERRY_HD void read_ledger(Crew& crew, const CombineCall& call, const Frame& fram
     peer.ledger = call.ledger.peer(rank);
     peer.messages_out = shape.each_row ? peer.ledger.picks_from : peer.ledger.tokens_from;
     peer.messages_in = shape.each_row ? sent.picks_to(rank) : sent.tokens_to(rank);
-    peer.way_out = way_to(call, header, rank);
+    peer.way_out = way_to<typename Crew::Lanes>(call, header, rank);
     peer.queue.tokens = peer.way_out == Way::direct && !shape.weights ? 0 : peer.ledger.tokens_from;
   }
 }

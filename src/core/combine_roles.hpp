@@ -14,6 +14,18 @@ FERRY_HD Term term_of(const CombineCall& call, i32 row, i32 first_byte) {
   return {call.rows.address(row) + first_byte, call.row_weights ? call.row_weights.at<float>(row) : 1};
 }
 
+// Lists the rows of a token that this rank received, and returns how many there are.
+template <class Agent>
+FERRY_HD i32 list_rows(Agent& agent, const CombineCall& call, i32 token, i32 first_byte, Term* terms) {
+  const Shape& shape = call.header.shape;
+  const bool compact = shape.layout == Layout::compact;
+  return pack(
+      agent, compact ? 1 : shape.picks, 0,
+      [&](i32 k) { return compact ? token : call.origins.at<i32>(token, kFirstRow + k); },
+      [](i32 row) { return row >= 0; },
+      [&](i32, i32 row, i32 place) { terms[place] = term_of(call, row, first_byte); });
+}
+
 // Expert side: sends each received token's rows back to its rank, summed unless every row is to travel.
 template <class Agent>
 class Reply {
@@ -45,7 +57,7 @@ class Reply {
     const i32 bytes = peer.way_out == Way::direct ? 0 : span.size;  // pulled rows leave only the note to send
     auto& mover = agent_.mover();
     if (!holds_row_) {
-      list_terms(token, span.first);
+      terms_ = list_rows(agent_, call_, token, span.first, agent_.desk().terms);
       list_legs(rank, item, token);
       if (!walk_.alone() && !legs_.open()) return false;
     }
@@ -61,16 +73,6 @@ class Reply {
     }
     legs_.hold(call_.format, bytes, 0);
     return true;
-  }
-
-  FERRY_HD void list_terms(i32 token, i32 first_byte) {
-    const Shape& shape = call_.header.shape;
-    const bool compact = shape.layout == Layout::compact;
-    terms_ = pack(
-        agent_, compact ? 1 : shape.picks, 0,
-        [&](i32 k) { return compact ? token : call_.origins.at<i32>(token, kFirstRow + k); },
-        [](i32 row) { return row >= 0; },
-        [&](i32, i32 row, i32 place) { agent_.desk().terms[place] = term_of(call_, row, first_byte); });
   }
 
   FERRY_HD void list_legs(i32 rank, Item item, i32 token) {
@@ -253,14 +255,25 @@ class Gather {
   }
 
   // The owner's header has vouched for its rows, and it keeps them until this rank has finished. Where every
-  // row travels, only this rank's own are pulled.
+  // row travels, or rows must be summed first, only this rank's own are pulled.
   [[nodiscard]] FERRY_HD Term pull(const Pick& pick, i32 k, Format::Span bytes) const {
     const Peer& peer = frame_.peers[pick.rank];
     const i32 token = peer.ledger.first_there + pick.token_in_rank;
     if (call_.header.shape.each_row)
       return term_of(call_, call_.origins.at<i32>(token, kFirstRow + k), bytes.first);
+    if constexpr (Agent::kSumsAside) {
+      if (pick.rank == frame_.lane.rank && !call_.pullable) return own_reply(token, bytes);
+    }
     if (pick.rank != frame_.lane.rank) agent_.meter(frame_.lane.traffic[pick.rank].pulled, bytes.size);
     return {peer.rows + token * peer.row_stride + bytes.first, 1};
+  }
+
+  // What `Reply` would have sent.
+  [[nodiscard]] FERRY_HD Term own_reply(i32 token, Format::Span bytes) const {
+    Term rows[kMaxPicks];
+    const i32 count = list_rows(agent_, call_, token, bytes.first, rows);
+    if (count == 1 && rows->weight == 1) return *rows;
+    return {agent_.mover().sum_aside(rows, count, bytes.size, call_.header.shape.type), 1};
   }
 
   FERRY_HD void read_notes(i32 token) {

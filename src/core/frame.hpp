@@ -31,6 +31,7 @@
 //   prefetch_word(address), fetch_word(address)   hints, for a word that is needed later and one needed next
 //   start_copy(table, from, n), await_copies()    of whole vectors of 16 bytes
 //   credit(flag, value)   a store that is ordered after their reads
+//   kSumsAside            its mover has `sum_aside`, and it has one lane
 //   sign_out(word)        adds 1 in the same way, and returns what it held
 // It also has an `Idler`, `kStepsATurn`, the arrays of `desk()`, and
 //   batch()             the pieces that it may send behind one fence
@@ -43,6 +44,7 @@
 //   fetch_note(note, n), then sync()   take in a note
 //   prefetch(row, n)          says what will be read next
 //   sum(terms, count, n, type, rounding)   takes in the weighted sum of several pieces
+//   sum_aside(terms, count, n, type)       returns such a sum in other memory, where it stays until the next
 //   largest(elements, type)   the largest magnitude in the piece that was taken in, NaN aside
 //   cast(cast)                quantizes that piece. Its scales go to the note, which must be stored with it.
 //   note()                    the note that was taken in, or is to be filled in

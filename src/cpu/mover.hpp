@@ -42,6 +42,14 @@ class Mover {
     if (rounding == core::Rounding::by_node) sum_each_node(bytes);
   }
 
+  const byte* sum_aside(const core::Term* terms, i32 count, i32 bytes, Type type) {
+    aside_.resize(bytes + kCacheLine);
+    // Vectors that straddle lines take twice as long.
+    byte* const sum = aside_.data() + -reinterpret_cast<std::uintptr_t>(aside_.data()) % kCacheLine;
+    cpu::sum({terms, static_cast<std::size_t>(count)}, {sum}, bytes, type);
+    return sum;
+  }
+
   [[nodiscard]] float largest(i32 elements, Type type) const { return largest_in(row_, elements, type); }
   void cast(const core::Cast& cast) {
     cast_piece(cast, row_, buffer_);
@@ -87,6 +95,7 @@ class Mover {
   Cache outputs_;
   std::array<Place, kMaxPicks> places_{};
   std::vector<core::Term> node_sums_;
+  std::vector<byte> aside_;
   const byte* row_ = nullptr;
   bool lasts_ = false;
   std::span<const core::Term> terms_;

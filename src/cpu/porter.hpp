@@ -11,6 +11,7 @@ namespace ferry::cpu {
 
 struct OneLane {
   static constexpr i32 kLanes = 1;
+  static constexpr bool kSumsAside = true;
 
   static i32 lane() { return 0; }
   static void sync() {}

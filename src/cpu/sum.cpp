@@ -85,12 +85,14 @@ HWY_INLINE void store_pair(Vector first, Vector second, bool bypass, byte* to) {
   }
 }
 
-// What lies some way past these bytes. One or two rows leave room in the first level of cache to look
-// further.
+// What lies some way past these bytes. The first level of cache has no room to look far ahead in many rows,
+// so those come in two steps.
 HWY_INLINE void prefetch(const byte* from, i32 bytes, std::size_t rows) {
-  for (i32 offset = 0; offset < bytes; offset += kCacheLine)
-    rows <= 2 ? __builtin_prefetch(from + offset + kPrefetchBytes)
-              : prefetch_line(from + offset + kAheadBytes);
+  const bool many = rows > 2;
+  for (i32 offset = 0; offset < bytes; offset += kCacheLine) {
+    if (many) prefetch_line(from + offset + kAheadBytes);
+    __builtin_prefetch(from + offset + (many ? 4 * kCacheLine : kPrefetchBytes));
+  }
 }
 HWY_INLINE void prefetch_to_write(byte* to, i32 bytes) {
   for (i32 offset = 0; offset < bytes; offset += kCacheLine) __builtin_prefetch(to + offset + kAheadBytes, 1);

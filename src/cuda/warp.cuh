@@ -16,6 +16,7 @@ __device__ inline i32 lane_id() { return static_cast<i32>(threadIdx.x % kWarp); 
 
 struct Warp {
   static constexpr i32 kLanes = kWarp;
+  static constexpr bool kSumsAside = false;
 
   __device__ static i32 lane() { return lane_id(); }
   __device__ static void sync() { __syncwarp(); }
