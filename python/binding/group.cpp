@@ -136,8 +136,13 @@ Dispatched TensorGroup::send(const TokenArguments& arguments, const Way& way, nb
     entered = true;
     without_gil([&] {
       sent = start(*group, launch.split, tokens, how, where, outputs);
-      // A send that found no memory raises from its hook, like any other that is refused.
-      if (launch.split) raised_in_callback() = nullptr;
+      if (!launch.split || !raised_in_callback()) return;
+      // A send that found no memory raises from its hook, like any other that is refused. Ctrl-C does not.
+      if (with_gil(callback_was_interrupted)) {
+        sent = {};  // which may wait
+      } else {
+        raised_in_callback() = nullptr;
+      }
     });
 
     made.trim(sent.received.route);

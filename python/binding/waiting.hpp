@@ -50,7 +50,7 @@ inline bool callback_was_interrupted() try {
   return !error.matches(PyExc_Exception);
 }
 
-// Runs Python's signal handlers, and throws if one raises. True: one has raised earlier in the call.
+// Runs Python's signal handlers, and throws if one raises. True: Ctrl-C has struck earlier in the call.
 inline bool check_signals() {
   if (!nb::is_alive()) return false;
   return with_gil([] {

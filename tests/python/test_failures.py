@@ -197,6 +197,31 @@ def test_ctrl_c_while_the_expected_outputs_are_made(rank):
         round_trip(group, batch)
 
 
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, torch.OutOfMemoryError])
+@ranks(1)
+def test_a_split_send_leaves_all_but_ctrl_c_to_its_hook(rank, failure):
+    def unless_failing(*form, make=torch.empty_strided, **options):
+        if failing:
+            raise failure
+        return make(*form, **options)
+
+    batch, failing = Batch([5]), False
+    with mock.patch.object(torch, "empty_strided", unless_failing):
+        buffer = deep_ep.Buffer(dist.group.WORLD, 0, 1 << 20, low_latency_mode=True)
+    failing = True
+
+    def send():
+        return buffer.low_latency_dispatch(batch.x, batch.ids, 8, 12, use_fp8=False, return_recv_hook=True)[-1]
+
+    if failure is KeyboardInterrupt:
+        with pytest.raises(KeyboardInterrupt):
+            send()
+    else:
+        hook = send()
+        with pytest.raises(ferry.Error, match="OutOfMemoryError"):
+            hook()
+
+
 @ranks(2)
 def test_a_rank_that_never_calls(rank):
     os.environ["FERRY_TIMEOUT"] = "2"
