@@ -17,7 +17,7 @@ using Stream = void*;
 enum class Delivery : std::uint8_t {
   automatic,  ///< Direct where the rows lie in the pool; a tiny batch is sent without waiting for its peers.
   direct,     ///< Peers write or read the rows in place. The call is refused if they cannot.
-  staged,     ///< Rows pass through the staging rings, and may lie in any memory.
+  staged,     ///< Rows for other ranks pass through the staging rings, and may lie in any memory.
 };
 
 struct Launch {

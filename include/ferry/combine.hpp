@@ -21,7 +21,7 @@ struct ExpertRows {
 
 /// The sum for each of this rank's tokens.
 struct Sum {
-  View out;  ///< [T, H] of the rows' type
+  View out;  ///< [T, H] of the rows' type. It must not overlap them.
   /// [T, K] float32, applied here. Every row then travels, as with `round_once`. Not for the compact layout.
   std::optional<ConstView> weights = std::nullopt;
   std::array<std::optional<ConstView>, 2> biases = {};  ///< each [T, H] of the rows' type

@@ -14,8 +14,8 @@ FERRY_HD Duty closing_duty(const CombineCall& call, bool relayed) {
   return sends ? Duty::both : Duty::receive;
 }
 
-// A rank reads its own rows in place, unless it receives in a later launch, or must sum them first and has
-// no room for that. Notes that go ahead need the whole ring.
+// A rank reads its own rows in place, unless it receives in a later launch, or must sum them first and
+// lacks `kSumsAside`. Notes that go ahead need the whole ring.
 template <class Lanes>
 FERRY_HD Way way_to(const CombineCall& call, const Header& header, i32 rank) {
   const bool own = rank == call.lane.rank;

@@ -31,8 +31,8 @@
 //   prefetch_word(address), fetch_word(address)   hints, for a word that is needed later and one needed next
 //   start_copy(table, from, n), await_copies()    of whole vectors of 16 bytes
 //   credit(flag, value)   a store that is ordered after their reads
-//   kSumsAside            its mover has `sum_aside`, and it has one lane
 //   sign_out(word)        adds 1 in the same way, and returns what it held
+//   kSumsAside            its mover has `sum_aside`, and it has one lane
 // It also has an `Idler`, `kStepsATurn`, the arrays of `desk()`, and
 //   batch()             the pieces that it may send behind one fence
 //   kReadBack           the `Reuse` of an output row that its receiver will copy to further rows. With
