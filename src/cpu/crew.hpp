@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <vector>
 
 #include "core/dispatch.hpp"
 #include "core/relay_roles.hpp"
@@ -12,21 +11,9 @@
 #include "cpu/mover.hpp"
 #include "cpu/plan.hpp"
 #include "cpu/porter.hpp"
+#include "cpu/scratch.hpp"
 
 namespace ferry::cpu {
-
-// Memory aligned for the protocol's structs.
-class Scratch {
- public:
-  explicit Scratch(i32 bytes) : blocks_(ceil_div<std::size_t>(bytes, sizeof(Block))) {}
-  byte* data() { return reinterpret_cast<byte*>(blocks_.data()); }
-
- private:
-  struct alignas(16) Block {
-    byte bytes[16];
-  };
-  std::vector<Block> blocks_;
-};
 
 class Agent : public OneLane {
  public:
@@ -59,7 +46,7 @@ class Agent : public OneLane {
   static constexpr i32 kDispatchBatch = 16;
   static constexpr i32 kCombineBatch = 4;
 
-  static i32 pieces_to_buffer(const core::Call& call) {
+  static std::size_t pieces_to_buffer(const core::Call& call) {
     const core::Shape& shape = call.header.shape;
     if (shape.operation == core::Operation::combine) return call.lane.sums_by_node() ? shape.picks / 2 : 0;
     return shape.quantization ? 1 : 0;
@@ -67,9 +54,9 @@ class Agent : public OneLane {
 
   Backlog& backlog_;
   i32 batch_;
-  Scratch desk_memory_;
-  Scratch note_memory_;
-  Scratch buffer_;
+  Scratch<> desk_memory_;
+  Scratch<> note_memory_;
+  Scratch<> buffer_;
   core::Desk desk_;
   Mover mover_;
   Meter meter_;
@@ -178,7 +165,7 @@ class Crew {
 
   i32 block_;
   i32 blocks_;
-  Scratch tables_;
+  Scratch<> tables_;
   Backlog backlog_;
   std::array<core::Agreement, 2> told_{};
 };

@@ -8,6 +8,7 @@
 #include "core/ring.hpp"
 #include "cpu/backlog.hpp"
 #include "cpu/cast.hpp"
+#include "cpu/scratch.hpp"
 #include "cpu/sum.hpp"
 
 namespace ferry::cpu {
@@ -43,11 +44,9 @@ class Mover {
   }
 
   const byte* sum_aside(const core::Term* terms, i32 count, i32 bytes, Type type) {
-    aside_.resize(bytes + kCacheLine);
-    // Vectors that straddle lines take twice as long.
-    byte* const sum = aside_.data() + -reinterpret_cast<std::uintptr_t>(aside_.data()) % kCacheLine;
-    cpu::sum({terms, static_cast<std::size_t>(count)}, {sum}, bytes, type);
-    return sum;
+    aside_.resize(bytes);
+    cpu::sum({terms, static_cast<std::size_t>(count)}, {aside_.data()}, bytes, type);
+    return aside_.data();
   }
 
   [[nodiscard]] float largest(i32 elements, Type type) const { return largest_in(row_, elements, type); }
@@ -95,7 +94,7 @@ class Mover {
   Cache outputs_;
   std::array<Place, kMaxPicks> places_{};
   std::vector<core::Term> node_sums_;
-  std::vector<byte> aside_;
+  Scratch<kCacheLine> aside_;  // vectors that straddle lines take twice as long
   const byte* row_ = nullptr;
   bool lasts_ = false;
   std::span<const core::Term> terms_;

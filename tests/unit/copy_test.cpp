@@ -7,8 +7,8 @@
 #include <functional>
 
 #include "cpu/mover.hpp"
+#include "cpu/scratch.hpp"
 #include "harness/numbers.hpp"
-#include "lines.hpp"
 
 namespace ferry::cpu {
 namespace {
@@ -28,7 +28,7 @@ void check_copies(const std::function<void(const byte*, std::span<const Place>, 
     hwy::SetSupportedTargetsForTest(target);
     for (const i32 bytes : {0, 1, 63, 64, 65, 255, 256, 511, 512, 1199}) {
       std::vector<byte> expected(8192);
-      Lines memory(expected.size());
+      Scratch<kCacheLine> memory(expected.size());
       std::vector<Place> places;
       for (const i32 first : {3, 2048, 4099, 6144}) {
         std::copy_n(row.begin() + 1, bytes, expected.begin() + first);

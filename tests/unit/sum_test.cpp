@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "cpu/scratch.hpp"
 #include "harness/numbers.hpp"
-#include "lines.hpp"
 
 namespace ferry::cpu {
 namespace {
@@ -31,7 +31,7 @@ void check_sum(Type type, const std::vector<float>& weights, Cache cache, std::s
     }
     terms.push_back({row.data(), weight});
   }
-  Lines memory((first + kCount) * size);
+  Scratch<kCacheLine> memory((first + kCount) * size);
   const std::span out(memory.data() + first * size, kCount * size);
   std::ranges::fill(out, byte{0x55});
   sum(terms, {out.data(), cache}, static_cast<i32>(out.size()), type, factor);
