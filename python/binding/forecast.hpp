@@ -18,7 +18,7 @@ class Forecast {
 
   void note(std::int64_t rows) {
     const auto [less, more] = std::minmax(rows, largest_);
-    steady_ = 4 * less >= 3 * more;
+    steady_ = 4 * less >= 3 * more;  // the range that `Outputs::expected_rows` accepts
     largest_ = steady_ ? more : rows;
   }
 
