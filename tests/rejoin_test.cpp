@@ -125,7 +125,8 @@ TEST_P(Suite, ARankThatRejoinsACallTooEarlyDoesNotGoOnAlone) {
 
 struct Script {
   std::atomic<pid_t> victim;
-  std::atomic<int> step;  // counts the survivors that have got so far
+  std::atomic<int> step;      // counts the survivors that have got so far
+  std::atomic<int> reported;  // survivors that have logged the stop
 
   void reach(int steps) {
     ++step;
@@ -168,7 +169,8 @@ void be_survivor(Rank& r, Group& group, Trial& trial, Script& script) {
                                    : r.is_remote(2) ? "rank 2 is unreachable"
                                                     : "rank 2 is stopped"));
 
-    if (!killed && r.rank == 0) ::kill(script.victim, SIGCONT);
+    // A line gives the victim's state as it is written, so the victim goes on only after the last one.
+    if (!killed && ++script.reported == 2) ::kill(script.victim, SIGCONT);
     if (killed) script.reach(4);
     for (int round = 0; round < 3; ++round) trial.round_trip(r.launch());
     const Member lost = group.members()[2];
