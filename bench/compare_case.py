@@ -22,6 +22,8 @@ Calls = dict[str, Callable[[], object]]
 Interface = Literal["elastic", "normal", "low_latency", "native"]
 GEMM = "time that a GEMM loses to a compact round trip"
 TRIPS_BESIDE_GEMM = 20
+# Short eager calls go at the host's pace, which can change by half within a few runs.
+LEAST_EAGER_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -162,7 +164,7 @@ def seconds_of(run: Callable[[], None], on_gpu: bool) -> float:
 
 
 def microseconds_of(call: Callable[[], object], case: Case) -> float:
-    """The slowest rank's mean over a run, and the median of five runs."""
+    """The slowest rank's mean over a run, and the median of at least five runs."""
     calls = max(1, min(20, 40_960 // case.tokens))
 
     def run() -> None:
@@ -175,10 +177,13 @@ def microseconds_of(call: Callable[[], object], case: Case) -> float:
         with torch.cuda.graph(graph):
             run()
         run = graph.replay
-    dist.barrier()
-    slowest = torch.tensor([seconds_of(run, case.on_gpu) for _ in range(5)])
-    dist.all_reduce(slowest, dist.ReduceOp.MAX)
-    return 1e6 * statistics.median(slowest.tolist()) / calls
+    times: list[float] = []
+    while not times or (not case.graph and sum(times) < LEAST_EAGER_SECONDS):
+        dist.barrier()
+        slowest = torch.tensor([seconds_of(run, case.on_gpu) for _ in range(5)])
+        dist.all_reduce(slowest, dist.ReduceOp.MAX)
+        times += slowest.tolist()
+    return 1e6 * statistics.median(times) / calls
 
 
 def microseconds_lost_by_gemm(calls: Calls, trip_microseconds: float) -> float:
