@@ -172,13 +172,14 @@ def microseconds_of(call: Callable[[], object], case: Case) -> float:
             call()
 
     run()
-    if case.graph and case.on_gpu:
+    eager = not (case.graph and case.on_gpu)
+    if not eager:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             run()
         run = graph.replay
     times: list[float] = []
-    while not times or (not case.graph and sum(times) < LEAST_EAGER_SECONDS):
+    while not times or (eager and sum(times) < LEAST_EAGER_SECONDS):
         dist.barrier()
         slowest = torch.tensor([seconds_of(run, case.on_gpu) for _ in range(5)])
         dist.all_reduce(slowest, dist.ReduceOp.MAX)

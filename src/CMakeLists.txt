@@ -51,11 +51,11 @@ if(FERRY_HAS_CUDA)
     cuda/geometry.cpp
     cuda/launches.cpp
     cuda/lean.cu
-    cuda/listing.cu
     cuda/permute.cu
     cuda/regions.cpp
     cuda/rowless.cu
     cuda/streams.cpp
+    cuda/thrifty.cu
     cuda/unmasked.cu)
   # The static runtime loads the driver when it is first used, so the library also runs where there is none.
   target_link_libraries(ferry_objects PUBLIC CUDA::cudart_static)

@@ -9,6 +9,7 @@ add_executable(ferry-tests
   determinism_test.cpp
   failures_test.cpp
   graphs_test.cpp
+  held_rows_test.cpp
   lanes_test.cpp
   lifetime_test.cpp
   losses.cpp

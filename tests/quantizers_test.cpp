@@ -60,7 +60,7 @@ struct Case {
   }
 };
 
-void check(Rank& r, Group& group, const Case& c, Delivery delivery) {
+void check(Rank& r, Group& group, const Case& c, Launch launch, bool bounded = false) {
   constexpr int kTokens = 7;
   const Scenario scenario = uniform({kTokens, kTokens}, 4, {3, 0, 2});
   Bytes input;
@@ -70,15 +70,19 @@ void check(Rank& r, Group& group, const Case& c, Delivery delivery) {
   }
   const Array x = r.machine->upload(input, c.type, kTokens, c.hidden);
   const Array picks = r.machine->upload(scenario.ids[r.rank], Type::int64, kTokens, 3);
-  const Received received =
-      group.dispatch({.rows = x, .quantizer = c.quantizer},
-                     {.picks = picks, .experts = 4, .layout = Layout::expanded}, r.launch(delivery));
+  // Rank 1 holds two of the picks, and so gets every row twice.
+  const int count = (r.rank + 1) * 2 * kTokens;
+  const Received received = group.dispatch({.rows = x, .quantizer = c.quantizer},
+                                           {.picks = picks,
+                                            .experts = 4,
+                                            .layout = Layout::expanded,
+                                            .max_tokens = bounded ? kTokens : 0,
+                                            .max_rows = bounded ? count : 0},
+                                           launch);
 
   Bytes rows;
   Bytes scales;
-  // Rank 1 holds two of the picks, and so gets every row twice.
-  for (int row = 0; row < (r.rank + 1) * 2 * kTokens; ++row)
-    c.append(row / kTokens % 2, row % kTokens, rows, scales);
+  for (int row = 0; row < count; ++row) c.append(row / kTokens % 2, row % kTokens, rows, scales);
   EXPECT_EQ(received.scales.type, c.quantizer == Quantizer::fp8_ue8m0 ? Type::int32 : Type::float32);
   harness::expect_equal(r.machine->download<std::uint8_t>(received.rows), rows, "rows");
   harness::expect_equal(r.machine->download<std::uint8_t>(received.scales), scales, "scales");
@@ -88,11 +92,14 @@ TEST_P(Suite, QuantizersMatchTheReference) {
   run(2, [](Rank& r) {
     Group group = r.group();
     for (const Quantizer quantizer : {Quantizer::fp8, Quantizer::fp8_power_of_two, Quantizer::fp8_ue8m0}) {
-      check(r, group, {Type::bfloat16, 1024, quantizer}, Delivery::direct);
-      check(r, group, {Type::float16, 208, quantizer}, Delivery::staged);
-      check(r, group, {Type::bfloat16, 131, quantizer}, Delivery::automatic);
+      check(r, group, {Type::bfloat16, 1024, quantizer}, r.launch(Delivery::direct));
+      check(r, group, {Type::float16, 208, quantizer}, r.launch(Delivery::staged));
+      check(r, group, {Type::bfloat16, 131, quantizer}, r.launch(Delivery::automatic));
+      // On a GPU, these senders hold their rows.
+      check(r, group, {Type::bfloat16, 7168, quantizer}, {.stream = r.machine->stream(), .sms = 2}, true);
     }
-    check(r, group, {Type::float32, 4624, Quantizer::fp8_ue8m0}, Delivery::direct);  // in two pieces
+    check(r, group, {Type::float32, 4624, Quantizer::fp8_ue8m0},
+          r.launch(Delivery::direct));  // in two pieces
   });
 }
 

@@ -71,7 +71,7 @@ class Reply {
       if (holds_row_) return false;
       mover.store(legs_.data() + i, 1, bytes, call_.format.note_bytes());
     }
-    legs_.hold(call_.format, bytes, 0);
+    legs_.defer(call_.format, bytes, 0);
     return true;
   }
 
@@ -103,7 +103,7 @@ class Reply {
   FERRY_HD void load(i32 first, i32 count, i32 bytes) {
     const Term* const terms = agent_.desk().terms + first;
     auto& mover = agent_.mover();
-    if (count == 1 && terms->weight == 1) {
+    if (!needs_sum(terms, count)) {
       mover.fetch(terms->row, bytes);
       mover.await();
     } else {
@@ -272,7 +272,7 @@ class Gather {
   [[nodiscard]] FERRY_HD Term own_reply(i32 token, Format::Span bytes) const {
     Term rows[kMaxPicks];
     const i32 count = list_rows(agent_, call_, token, bytes.first, rows);
-    if (count == 1 && rows->weight == 1) return *rows;
+    if (!needs_sum(rows, count)) return *rows;
     return {agent_.mover().sum_aside(rows, count, bytes.size, call_.header.shape.type), 1};
   }
 

@@ -3,6 +3,7 @@
 
 #include "core/dispatch_roles.hpp"
 #include "core/ending.hpp"
+#include "core/held_rows.hpp"
 
 namespace ferry::core {
 
@@ -83,7 +84,7 @@ FERRY_HD bool open(Crew& crew, const DispatchCall& call, const Frame& frame) {
   return true;
 }
 
-// Learns where a rank wants its rows. Senders that go ahead are at work by now, and have no use for it.
+// Learns where a rank wants its rows. Senders that go ahead are at work by now, and keep their way.
 FERRY_HD void take_offer(const DispatchCall& call, const Frame& frame, i32 rank, const Offer& offer) {
   const bool own = rank == frame.lane.rank;
   Peer& peer = frame.peers[rank];
@@ -182,6 +183,8 @@ FERRY_HD Outcome place_rows(Clerks& clerks, const DispatchCall& call, const Fram
 template <class Crew>
 FERRY_HD Outcome run_steps(Crew& crew, const DispatchCall& call, const Frame& frame) {
   if (call.steps.open ? !open(crew, call, frame) : halted(crew, frame.lane)) return Outcome::halted;
+  if constexpr (FERRY_CAN_HOLD)
+    crew.by_holders(call, [&](auto& agent, i32 token) { write_held_row(agent, call, frame, token); });
   if (!call.steps.exchange || crew.only_sends()) return Outcome::ok;
   crew.by_clerks(call, [&](auto& clerks) {
     Agreement found = agree(clerks, crew, call, frame);
@@ -210,9 +213,10 @@ FERRY_HD Outcome run_steps(Crew& crew, const DispatchCall& call, const Frame& fr
 template <class Crew>
 FERRY_HD void run(Crew& crew, const DispatchCall& call) {
   const Shape& shape = call.header.shape;
-  const Frame frame =
+  Frame frame =
       enter(crew, call.lane, {shape.operation, shape.layout, call.steps.tally, call.header.is_light()},
             shape.experts);
+  if constexpr (FERRY_CAN_HOLD) frame.holds_own_rows = crew.holds_own_rows();
   const Outcome own = worst(run_steps(crew, call, frame), [&](bool yes) { return crew.any(yes); });
   const std::optional<Outcome> of_all = leave(crew, frame, own, false);
   if (!of_all) return;

@@ -74,7 +74,7 @@ class Scatter {
     walk_.advance(agent_);
     if (!done()) prefetch(walk_.item());
     mover.store(legs_.data(), legs_.size(), bytes, call_.format.note_bytes());
-    legs_.hold(call_.format, bytes, scale_bytes);
+    legs_.defer(call_.format, bytes, scale_bytes);
     loaded_ = listed_ = false;
     return true;
   }
@@ -152,6 +152,7 @@ class Scatter {
     if (piece > 0)
       message += piece * (call_.header.ahead ? call_.ledger.sent().tokens_to(pick.rank) : peer.messages_out);
     Leg leg = outgoing(frame_, call_.format, frame_.track(pick.rank, peer.way_out), message);
+    if (frame_.holds_rows_of(pick.rank)) leg.row = nullptr;
     if (peer.way_out != Way::direct) return leg;
     const bool compact = call_.header.shape.layout == Layout::compact;
     const i32 row = compact ? peer.ledger.first_there + pick.token_in_rank : row_of(call_, frame_, pick);
@@ -211,6 +212,7 @@ class Unpack {
   FERRY_HD bool take_message() {
     message_ = next_message();
     if (!Message::is_open(agent_, frame_, message_)) return false;
+    if (frame_.holds_rows_of(walk_.rank())) message_.row = nullptr;
     if (message_.row != nullptr)
       fetch(message_.row, call_.format.bytes_of(walk_.item().piece).size, Source::passes);
     agent_.mover().fetch_note(message_.note, call_.format.note_bytes());
@@ -226,8 +228,9 @@ class Unpack {
     const Note<const byte> note{mover.note(), call_.header.shape.picks};
     Leg* const places = agent_.desk().legs;
     const i32 count = find_places(note, walk_.rank(), item, places);
-    // A direct sender has written the last place already.
-    const i32 copies = staged ? count : count - 1;
+    // A direct sender has written the last place already, and one that holds its row writes all.
+    const i32 written = frame_.holds_rows_of(walk_.rank()) ? count : 1;
+    const i32 copies = staged ? count : count - written;
     if (!staged && copies > 0) fetch(original(note, places[copies], bytes), bytes.size, Source::lasts);
     if (!FERRY_CAN_LIST || agent_.common(frame_.listed_rows()) == 0) {
       write_scales(note, item.piece, places, count);

@@ -19,6 +19,8 @@
 //   staff(duty)           how many agents the grid gives to each role
 //   send_ahead<Sender>(call, frame)   plays that role alone
 //   work<Sender, Receiver>(call, frame, duty, go)   sets the roles up, and plays them if `go()`
+//   holds_own_rows(), by_holders(call, job)   only with `FERRY_CAN_HOLD`. Each sender that holds a row runs
+//                         `job(agent, token)`, if `News::rows` is good.
 //   Lanes                 the lanes of its agents, for code that needs nothing else of one
 //   Idler                 pause(), reset() and now_ns() for a thread that waits; wake(window) rouses that
 //                         rank's
@@ -168,7 +170,9 @@ struct Frame : Tables, Site {
   // This call and the last are light, and that went well. Every rank published a header in it, and so was
   // done with the one before, whose places this call takes.
   bool follows_light_call;
+  bool holds_own_rows = false;  // see held_rows.hpp
 
+  [[nodiscard]] FERRY_HD bool holds_rows_of(i32 rank) const { return holds_own_rows && rank == lane.rank; }
   [[nodiscard]] FERRY_HD bool present(i32 rank) const { return !lane.masks() || !peers[rank].absent; }
   [[nodiscard]] FERRY_HD bool is_remote(i32 rank) const { return lane.spans_nodes() && peers[rank].remote; }
 

@@ -16,7 +16,7 @@
 #define FERRY_COLD [[gnu::cold]] inline
 #endif
 
-// True in the kernels of cuda/lean.cu and cuda/listing.cu, and the second in those of cuda/unmasked.cu too.
+// True in the kernels of cuda/lean.cu and cuda/thrifty.cu, and the second in those of cuda/unmasked.cu too.
 // cuda/lean.hpp says which calls the lean ones take. Device code is not linked across files, so they redefine
 // nothing.
 #if defined(FERRY_LEAN) && defined(__CUDA_ARCH__)
@@ -30,11 +30,17 @@
 #define FERRY_IS_UNMASKED FERRY_IS_LEAN
 #endif
 
-// Whether a dispatch has the code of core/columns.hpp: on a CPU, and in the kernel of cuda/listing.cu.
-#if defined(FERRY_LISTING) || !defined(__CUDA_ARCH__)
+// Whether a dispatch has the code of core/columns.hpp: on a CPU, and in the kernel of cuda/thrifty.cu.
+#if defined(FERRY_THRIFTY) || !defined(__CUDA_ARCH__)
 #define FERRY_CAN_LIST true
 #else
 #define FERRY_CAN_LIST false
+#endif
+// And that of core/held_rows.hpp: only in that kernel.
+#if defined(FERRY_THRIFTY) && defined(__CUDA_ARCH__)
+#define FERRY_CAN_HOLD true
+#else
+#define FERRY_CAN_HOLD false
 #endif
 
 // For a loop whose loads should be in flight together. In a lean kernel they are all of shared memory.

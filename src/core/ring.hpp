@@ -29,6 +29,9 @@ struct alignas(16) Term {
 };
 static_assert(sizeof(Term) == 16);
 
+// A lone row of weight 1 is its own sum, and keeps its bits.
+FERRY_HD bool needs_sum(const Term* terms, i32 count) { return count != 1 || terms->weight != 1; }
+
 // A piece that lasts stays as it is until the next `flush`, and a mover may read it that late.
 enum class Source : u8 { passes, lasts };
 
@@ -229,9 +232,9 @@ class Deliveries : public Legs<Agent, Awaited::credit> {
         batch_(batch_for(agent.batch(), wide)) {}
 
   // The piece has been stored. Its legs stay in the desk, and the next one's follow.
-  FERRY_HD void hold(const Format& format, i32 row_bytes, i32 scale_bytes) {
+  FERRY_HD void defer(const Format& format, i32 row_bytes, i32 scale_bytes) {
     this->count_bytes(format, row_bytes, scale_bytes);
-    held_ += this->size_;
+    deferred_ += this->size_;
     this->legs_ += std::exchange(this->size_, 0);
     ++pieces_;
   }
@@ -240,9 +243,9 @@ class Deliveries : public Legs<Agent, Awaited::credit> {
   // depend on it.
   FERRY_HD void settle(const Format& format, bool pauses) {
     const bool full = pieces_ == batch_;
-    if (held_ > 0 && (full || pauses)) {
-      this->set_flags(format, this->legs_ - held_, held_);
-      held_ = 0;
+    if (deferred_ > 0 && (full || pauses)) {
+      this->set_flags(format, this->legs_ - deferred_, deferred_);
+      deferred_ = 0;
     }
     if (!full) return;
     this->legs_ = this->agent_.desk().legs;
@@ -251,8 +254,8 @@ class Deliveries : public Legs<Agent, Awaited::credit> {
 
  private:
   i32 batch_;
-  i32 held_ = 0;    // legs whose flags are not set
-  i32 pieces_ = 0;  // in the desk
+  i32 deferred_ = 0;  // legs whose flags are not set
+  i32 pieces_ = 0;    // in the desk
 };
 
 // The lanes visit `0 <= k < count`, and those for which `read(k)` is `keep` get consecutive places in that

@@ -54,6 +54,22 @@ class Crew : public Threads<kThreads> {
   __device__ void tell(core::News news, core::Agreement found) const {
     if (threadIdx.x == kThreads - 1) told(news) = found;
     ptx::arrive_in_team(barrier_of(news), remaining());
+    if (news == core::News::rows && holds_own_rows())
+      ptx::arrive_in_team(kHoldersBarrier, holders_and_clerks());
+  }
+
+  [[nodiscard]] __device__ bool holds_own_rows() const { return FERRY_CAN_HOLD && geometry_.holds_own_rows; }
+
+  // A barrier of their own keeps the receivers from waiting for these senders.
+  template <class Job>
+  __device__ __forceinline__ void by_holders(const core::DispatchCall& call, Job job) {
+    Warp::converge();
+    if (!holds_own_rows() || !only_sends()) return;
+    ptx::sync_team(kHoldersBarrier, holders_and_clerks());
+    if (Warp::vote(told(core::News::rows).outcome != core::Outcome::ok) != 0) return;
+    in_teams(call, shift(core::Duty::send).senders, true, [&](Agent<kBulk>& agent, core::Post post) {
+      if (post.index < call.header.tokens) job(agent, post.index);
+    });
   }
 
   __device__ __forceinline__ core::Agreement hear(core::News news) {
@@ -73,7 +89,7 @@ class Crew : public Threads<kThreads> {
       Warp::prefetch_word(call.reader.ids.address(threadIdx.x));
     const i32 token = (kThreads / kWarp - 2 - warp_id()) * blocks() + block();
     if (!call.steps.open || token < 0 || token >= min(call.header.tokens, kTokens * blocks())) return;
-    Mover<kBulk>::prefetch(call.rows.address(token), call.format.source_of(0).size);
+    Mover<kBulk>::bring_to_cache(call.rows.address(token), call.format.source_of(0).size);
     if (call.scales)
       Warp::prefetch_word(
           call.scales.address(token, (call.format.scales_of(0).size - 1) * lane_id() / (kWarp - 1)));
@@ -123,6 +139,7 @@ class Crew : public Threads<kThreads> {
 
   // A dispatch's teams take no barriers, which leaves these free.
   static constexpr i32 kReplyBarrier = 1;
+  static constexpr i32 kHoldersBarrier = 4;
   __device__ static i32 barrier_of(core::News news) { return 2 + static_cast<i32>(news); }
   __device__ static core::Agreement& told(core::News news) {
     __shared__ core::Agreement agreements[2];
@@ -162,6 +179,9 @@ class Crew : public Threads<kThreads> {
     return shift(core::Duty::receive).receivers.first_warp;
   }
   [[nodiscard]] __device__ i32 remaining() const { return kThreads - first_to_remain() * kWarp; }
+  [[nodiscard]] __device__ i32 holders_and_clerks() const {
+    return first_to_remain() * kWarp + kClerks<core::DispatchCall>;
+  }
   [[nodiscard]] __device__ byte* workspace() const { return tables() + geometry_.table_bytes; }
 
   const Geometry& geometry_;

@@ -116,26 +116,39 @@ void size_planning(Geometry& geometry, const core::DispatchCall& call, Resources
   geometry.plan_warps = ceil_div(stretches, geometry.plan_blocks);
 }
 
-// The teams of a dispatch that fill the link, and the pieces that share a fence.
+// The teams of a dispatch that fill the link, the pieces that share a fence, and whether rows are prefetched.
 struct Pace {
   i32 senders;
   i32 receivers;
   i32 batch;
+  bool prefetches;
 };
 
 // A piece takes its sender about as long however few bytes it becomes, so light pieces need more senders.
+// A prefetch takes an SM as long for each line as to write 32 bytes, so the smallest grids do without it
+// for long rows.
 Pace pace_of(const core::DispatchCall& call, Resources resources) {
   const core::Shape& shape = call.header.shape;
   const i32 copies = shape.layout == Layout::compact ? std::min(shape.picks, call.lane.ranks) : shape.picks;
   const i32 bytes = copies * call.format.piece_bytes();
   return {.senders = (bytes <= 16 << 10 ? 12 : 8) * resources.filling_blocks,
           .receivers = 16 * resources.filling_blocks,
-          .batch = std::max(shortage(resources) / 2, bytes <= 8 << 10 ? 2 : 1)};
+          .batch = std::max(shortage(resources) / 2, bytes <= 8 << 10 ? 2 : 1),
+          .prefetches = shortage(resources) < 4 || call.format.piece_bytes() <= 4 << 10};
 }
 
 // A call that sends ahead and receives in one launch.
 bool may_overlap(const core::Call& call) {
   return call.header.ahead && call.steps.open && call.steps.exchange;
+}
+
+// For senders that keep their buffers. A launch that tells the counts may have to leave the rows to another.
+bool holds_own_rows(const core::DispatchCall& call, const Teams& senders, i32 blocks) {
+  const i32 tokens = call.header.tokens;
+  const bool one_each = call.format.pieces() == 1 && tokens <= senders.count * (blocks - senders.first_block);
+  // With fewer bytes a block, the longer kernel costs more than the stores that it saves.
+  const bool gains = i64{tokens} * call.format.piece_bytes() >= i64{24 << 10} * blocks;
+  return one_each && gains && !call.steps.tally;
 }
 
 // A dispatch's teams are single warps, each with a buffer for one piece.
@@ -156,6 +169,7 @@ class DispatchTeams {
     const i32 source_bytes = call_.format.piece_bytes() * call_.header.shape.source_bytes_a_byte();
     Teams teams = copiers(room, source_bytes, pace_.batch);
     teams.first_block = first_block_;
+    teams.prefetches = pace_.prefetches;
     return teams;
   }
 
@@ -290,6 +304,7 @@ Geometry geometry_of(const core::DispatchCall& call, Resources resources) {
   const bool few = senders.count == both.senders.count && senders.count <= room.warps / 4;
   shift_of(geometry, Duty::receive) =
       may_overlap(call) && few ? both : Shift{.receivers = teams.receivers(room)};
+  geometry.holds_own_rows = may_overlap(call) && few && holds_own_rows(call, senders, resources.blocks);
   if (call.header.relays) {
     const Teams third = teams.receivers(room.share(3));
     shift_of(geometry, Duty::all) = {teams.senders(room.share(3)), third, third};

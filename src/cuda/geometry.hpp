@@ -32,6 +32,7 @@ struct Teams {
   i32 buffer_offset = 0;
   i32 bytes = 0;
   i32 first_block = 0;  // those before it have none. Only for the senders of a dispatch.
+  bool prefetches = true;
   // Where they start within the block.
   i32 first_warp = 0;
   i32 first_byte = 0;
@@ -57,6 +58,8 @@ struct Geometry {
   core::Divisor picks;   // of a token
   i32 block_tokens = 0;  // of a scatter in one launch
   Shift shifts[4];       // by `Duty`
+  // See core/held_rows.hpp. Only the kernel of thrifty.cu acts on it.
+  bool holds_own_rows = false;
 };
 
 struct Resources {

@@ -21,7 +21,7 @@ struct Kernels {
 };
 Kernels unmasked_kernels();
 Kernels lean_kernels();
-Kernel listing_kernel();
+Kernel thrifty_kernel();
 
 Kernel bare_kernel();
 Kernel count_kernel();

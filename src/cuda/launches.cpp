@@ -24,17 +24,20 @@ Kernels kernels_for(const core::Lane& lane, bool bulk, bool lean) {
 }
 
 // Rings, outputs and rows on offer are aligned if the size of a row is.
-Kernel kernel_for(const core::DispatchCall& call, bool bulk, bool lean) {
+Kernel kernel_for(const core::DispatchCall& call, const Geometry& geometry, bool bulk, bool lean) {
   const core::Shape& shape = call.header.shape;
   bulk = bulk && aligned(shape.row_bytes | shape.source_bytes(), call.rows);
-  if (call.may_list_rows && bulk && lean) return listing_kernel();
+  if ((call.may_list_rows || geometry.holds_own_rows) && bulk && lean) return thrifty_kernel();
   return kernels_for(call.lane, bulk, lean).dispatch;
 }
-Kernel kernel_for(const core::CombineCall& call, bool bulk, bool lean) {
+Kernel kernel_for(const core::CombineCall& call, const Geometry& /*geometry*/, bool bulk, bool lean) {
   bulk = bulk && aligned(call.header.shape.row_bytes, call.rows, call.out, call.biases[0], call.biases[1]);
   return kernels_for(call.lane, bulk, lean).combine;
 }
-Kernel kernel_for(const core::BareCall& /*call*/, bool /*bulk*/, bool /*lean*/) { return bare_kernel(); }
+Kernel kernel_for(const core::BareCall& /*call*/, const Geometry& /*geometry*/, bool /*bulk*/,
+                  bool /*lean*/) {
+  return bare_kernel();
+}
 Kernel kernel_for(const core::ScatterCall& call) {
   return scatter_kernel(aligned(call.row_bytes, call.rows, call.out));
 }
@@ -133,7 +136,7 @@ Launcher::Launcher(const cudaDeviceProp& properties, bool force_vector_copies)
     }
   };
   load({bare_kernel(), count_kernel(), roll_kernel(), tally_kernel(), place_kernel(),
-        scatter_at_once_kernel(), listing_kernel()});
+        scatter_at_once_kernel(), thrifty_kernel()});
   for (const Kernels& both : {lean_kernels(), unmasked_kernels()}) load({both.dispatch, both.combine});
   for (const bool fast : {true, false})
     load({dispatch_kernel(fast), combine_kernel(fast), scatter_kernel(fast), slab_kernel(fast),
@@ -152,7 +155,7 @@ void Launcher::launch(backend::AnyCall call, const backend::Target& target) cons
     const i32 blocks = in_pairs ? target.sms / 2 * 2 : target.sms;
     const Geometry geometry =
         geometry_of(*which, {blocks, target.filling_sms, shared_bytes_, kCallThreads / kWarp});
-    const Kernel kernel = kernel_for(*which, hopper_, is_lean(*which, geometry, blocks));
+    const Kernel kernel = kernel_for(*which, geometry, hopper_, is_lean(*which, geometry, blocks));
     enqueue({kernel, blocks, geometry, hopper_ && starts_early(*which), in_pairs}, which, target.stream);
   };
   std::visit(launch, call);

@@ -1,7 +1,7 @@
-// The calls that the kernels of lean.cu and listing.cu take. `FERRY_IS_LEAN` and `once_if_lean` count on all
+// The calls that the kernels of lean.cu and thrifty.cu take. `FERRY_IS_LEAN` and `once_if_lean` count on all
 // of this.
 //
-// The launcher also keeps from them a group that masks, and rows that bulk copies cannot move.
+// The launcher also keeps from them rows that bulk copies cannot move.
 #pragma once
 
 #include <algorithm>
@@ -21,7 +21,7 @@ bool has_lean_shape(const Call& call, const Geometry& geometry, i32 blocks, Team
     return agents == 0 || agents >= ranks;
   };
   const i32 counted_experts = shape.operation == core::Operation::combine ? 0 : shape.experts;
-  return !call.lane.spans_nodes() && ranks <= kCombineClerks && shape.picks <= kWarp &&
+  return !call.lane.spans_nodes() && !call.lane.masks() && ranks <= kCombineClerks && shape.picks <= kWarp &&
          call.format.pieces() == 1 && core::Tables::bytes_of_copy(ranks, counted_experts) != 0 &&
          std::ranges::all_of(geometry.shifts, has_enough_agents);
 }

@@ -23,6 +23,7 @@ class Team {
   [[nodiscard]] __device__ i32 buffer_bytes() const { return teams_.bytes - teams_.buffer_offset; }
   [[nodiscard]] __device__ i32 streams() const { return teams_.streams; }
   [[nodiscard]] __device__ i32 batch() const { return teams_.batch; }
+  [[nodiscard]] __device__ bool prefetches() const { return teams_.prefetches; }
 
   // The first warp has the whole team sum what it has loaded.
   __device__ __forceinline__ void lead_sum(Summands rows) const {
@@ -87,8 +88,11 @@ class Mover {
     __syncwarp();
   }
 
-  __device__ static void prefetch(const byte* row, i32 bytes) {
+  __device__ static void bring_to_cache(const byte* row, i32 bytes) {
     if (kBulk && bytes > 0 && ptx::elect()) ptx::bulk_prefetch(row, bytes);
+  }
+  __device__ void prefetch(const byte* row, i32 bytes) const {
+    if (team_.prefetches()) bring_to_cache(row, bytes);
   }
 
   __device__ void fetch(const byte* row, i32 bytes, core::Source /*source*/ = {}) {

@@ -109,6 +109,28 @@ TEST(Geometry, ReceiversThatStartBesideTheSendersShareNothingWithThem) {
   EXPECT_GT(beside, 100);
 }
 
+TEST(Geometry, SendersHoldRowsOnlyIfEachHasOneAndKeepsItsBuffer) {
+  i32 holding = 0;
+  for (i32 seed = 0; seed < 2000; ++seed) {
+    SCOPED_TRACE(seed);
+    core::DispatchCall call = random_call_that_goes_ahead(seed);
+    const Resources resources{1 + seed % 132, 16, kSharedBytesOfHopper, kCallThreads / kWarp};
+    call.header.tokens = seed % (8 * resources.blocks);
+    const Geometry geometry = geometry_of(call, resources);
+    if (!geometry.holds_own_rows) continue;
+    ++holding;
+    const Teams& senders = geometry.shifts[static_cast<int>(core::Duty::send)].senders;
+    EXPECT_LE(call.header.tokens * call.format.pieces(),
+              senders.count * (resources.blocks - senders.first_block));
+    EXPECT_EQ(geometry.shifts[static_cast<int>(core::Duty::receive)].receivers.first_warp, senders.count);
+    for (const core::Steps steps : {core::Steps{.open = true}, {.exchange = true}, {true, true, true}}) {
+      call.steps = steps;
+      EXPECT_FALSE(geometry_of(call, resources).holds_own_rows);
+    }
+  }
+  EXPECT_GT(holding, 100);
+}
+
 TEST(Geometry, GatherersThatStartBesideTheSendersShareNothingWithThem) {
   i32 beside_summers = 0;
   i32 beside_copiers = 0;

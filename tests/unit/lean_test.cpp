@@ -41,6 +41,22 @@ TEST(Lean, UsualCallsOfEverySizeAre) {
   }
 }
 
+// The sizes of the usual decode batch, and of held_rows_test.cpp.
+TEST(Lean, SendersWithATokenEachHoldTheirRows) {
+  const auto holds = [](i32 row_bytes, i32 tokens, i32 blocks) {
+    const auto call =
+        call_of<core::DispatchCall>({.row_bytes = row_bytes, .picks = 6, .experts = 12}, 3, tokens);
+    const Geometry geometry = geometry_of(call, {blocks, 16, 226 << 10, kCallThreads / kWarp});
+    return geometry.holds_own_rows && is_lean(call, geometry, blocks);
+  };
+  EXPECT_TRUE(holds(14336, 128, 32));
+  EXPECT_TRUE(holds(8192, 24, 4));
+  EXPECT_FALSE(holds(8192, 25, 4));
+  EXPECT_TRUE(holds(8192, 42, 8));
+  EXPECT_FALSE(holds(8192, 43, 8));
+  EXPECT_FALSE(holds(8192, 1, 8));
+}
+
 TEST(Lean, CallsThatNeedOtherCodeAreNot) {
   const auto dispatch = [](auto change) {
     core::Shape shape = kUsual;
@@ -52,6 +68,11 @@ TEST(Lean, CallsThatNeedOtherCodeAreNot) {
   EXPECT_FALSE(dispatch([](core::Shape& shape) { shape.experts = 255; }));
   EXPECT_FALSE(dispatch([](core::Shape& shape) { shape.experts = 1024; })) << "the letters do not fit";
   EXPECT_FALSE(dispatch([](core::Shape& shape) { shape.scales = shape.scale_size = 1; }));
+
+  auto masking = call_of<core::DispatchCall>(kUsual, 4, 128);
+  std::array<core::Standing, 4> standings{};
+  masking.lane.standings = standings.data();
+  EXPECT_FALSE(runs_lean(masking, 32));
 
   core::Shape wide = kUsual;
   wide.type = Type::float32;
