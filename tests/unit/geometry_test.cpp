@@ -111,7 +111,7 @@ TEST(Geometry, ReceiversThatStartBesideTheSendersShareNothingWithThem) {
 
 TEST(Geometry, SendersHoldRowsOnlyIfEachHasOneAndKeepsItsBuffer) {
   i32 holding = 0;
-  for (i32 seed = 0; seed < 2000; ++seed) {
+  for (i32 seed = 0; seed < 6000; ++seed) {
     SCOPED_TRACE(seed);
     core::DispatchCall call = random_call_that_goes_ahead(seed);
     const Resources resources{1 + seed % 132, 16, kSharedBytesOfHopper, kCallThreads / kWarp};
