@@ -78,16 +78,6 @@ namespace ferry::cpu {
 HWY_EXPORT(copy_for_target);
 HWY_EXPORT(copy_part_for_target);
 
-Cache cache_for([[maybe_unused]] i64 bytes) {
-#if defined(__x86_64__)
-  // Of Intel's, Ice Lake and Emerald Rapids gain, and Skylake does not. AVX512-VBMI2 tells them apart.
-  const bool gains = __builtin_cpu_is("amd") || __builtin_cpu_supports("avx512vbmi2");
-  constexpr i64 kFitsCache = 4 << 20;
-  if (bytes > kFitsCache && gains) return Cache::bypass;
-#endif
-  return Cache::keep;
-}
-
 void drain() { hwy::FlushStream(); }
 
 void copy(const byte* from, std::span<const Place> places, i32 bytes) {

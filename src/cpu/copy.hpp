@@ -19,8 +19,6 @@ inline constexpr i32 kCacheLine = 64;
 // A store that bypasses the cache does not read its line first, and no release covers it until `drain`.
 enum class Cache : u8 { keep, bypass };
 
-// What is best for the outputs of a call in which this rank's own tokens take `bytes`.
-Cache cache_for(i64 bytes);
 // A place that does not start a line is always kept.
 inline bool bypasses(Cache cache, const byte* place) {
   return cache == Cache::bypass && reinterpret_cast<std::uintptr_t>(place) % kCacheLine == 0;

@@ -30,8 +30,7 @@ class Agent : public OneLane {
         note_memory_(call.format.note_bytes()),
         buffer_(pieces_to_buffer(call) * call.format.piece_bytes()),
         desk_(desk_memory_.data(), call.legs(), streams),
-        mover_(backlog, note_memory_.data(), buffer_.data(),
-               cache_for(i64{call.header.tokens} * call.header.shape.row_bytes)) {}
+        mover_(call, backlog, note_memory_.data(), buffer_.data()) {}
 
   // A role's lanes meet every hundred instructions or so, which suits the backlog.
   void sync() const { backlog_.go_on(); }

@@ -10,6 +10,7 @@
 #include "cpu/cast.hpp"
 #include "cpu/scratch.hpp"
 #include "cpu/sum.hpp"
+#include "cpu/tuning.hpp"
 
 namespace ferry::cpu {
 
@@ -18,14 +19,19 @@ namespace ferry::cpu {
 class Mover {
  public:
   // Only a piece that is cast needs the `buffer`, and the sums of nodes.
-  Mover(Backlog& backlog, byte* note, byte* buffer, Cache outputs)
-      : backlog_(backlog), note_(note), buffer_(buffer), outputs_(outputs) {}
+  Mover(const core::Call& call, Backlog& backlog, byte* note, byte* buffer)
+      : backlog_(backlog),
+        note_(note),
+        buffer_(buffer),
+        rank_(call.lane.rank),
+        outputs_(cache_for(call, tuning().bypasses_outputs)),
+        rings_(cache_for(call, tuning().bypasses_rings && !call.lane.spans_nodes())) {}
 
   static void recycle() {}
   static void await() {}
   void flush() const {
     backlog_.finish();
-    if (outputs_ == Cache::bypass) drain();
+    if (outputs_ == Cache::bypass || rings_ == Cache::bypass) drain();
   }
 
   static void prefetch(const byte* /*row*/, i32 /*bytes*/) {}
@@ -63,13 +69,23 @@ class Mover {
     std::size_t places = 0;
     for (const core::Leg& leg : std::span(legs, count)) {
       if (leg.note != nullptr && note_bytes > 0) std::memcpy(leg.note, note_, note_bytes);
-      if (leg.row != nullptr)
-        places_[places++] = {leg.row, leg.reuse == core::Reuse::soon ? Cache::keep : outputs_};
+      if (leg.row != nullptr) places_[places++] = {leg.row, cache_of(leg)};
     }
     write({places_.data(), places}, bytes);
   }
 
  private:
+  static Cache cache_for(const core::Call& call, bool bypass_gains) {
+    constexpr i64 kFitsCache = 4 << 20;
+    const bool large = i64{call.header.tokens} * call.header.shape.row_bytes > kFitsCache;
+    return large && bypass_gains ? Cache::bypass : Cache::keep;
+  }
+
+  [[nodiscard]] Cache cache_of(const core::Leg& leg) const {
+    if (leg.reuse == core::Reuse::none) return outputs_;
+    return leg.rank == rank_ ? Cache::keep : rings_;
+  }
+
   void write(std::span<const Place> places, i32 bytes) const {
     if (row_ != nullptr) return lasts_ ? backlog_.add(row_, places, bytes) : copy(row_, places, bytes);
     for (const Place& place : places) cpu::sum(terms_, place, bytes, type_);
@@ -91,7 +107,9 @@ class Mover {
   Backlog& backlog_;
   byte* note_;
   byte* buffer_;
+  i32 rank_;
   Cache outputs_;
+  Cache rings_;  // of other ranks
   std::array<Place, kMaxPicks> places_{};
   std::vector<core::Term> node_sums_;
   Scratch<kCacheLine> aside_;  // vectors that straddle lines take twice as long

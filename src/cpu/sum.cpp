@@ -1,6 +1,7 @@
 #include "cpu/sum.hpp"
 
 #include "cpu/scalar.hpp"
+#include "cpu/tuning.hpp"
 
 // Highway compiles the rest of this file once for each instruction set, and picks one at run time.
 #undef HWY_TARGET_INCLUDE
@@ -21,8 +22,8 @@ using Shorts = hn::Repartition<u16, Floats>;
 using Halves = hn::Rebind<hwy::float16_t, Floats>;
 
 constexpr u32 kUpperHalf = 0xffff'0000;
-// Less far than a copy looks, as a sum reads many rows side by side.
-constexpr i32 kAheadBytes = kPrefetchBytes / 2;
+// With more rows, a sum prefetches in two steps: the first level of cache has no room to look far ahead.
+constexpr std::size_t kFewRows = 2;
 
 template <class Tag>
 HWY_INLINE hn::Vec<Tag> get(Tag tag, const byte* from, i32 vector = 0) {
@@ -85,29 +86,29 @@ HWY_INLINE void store_pair(Vector first, Vector second, bool bypass, byte* to) {
   }
 }
 
-// What lies some way past these bytes. The first level of cache has no room to look far ahead in many rows,
-// so those come in two steps.
-HWY_INLINE void prefetch(const byte* from, i32 bytes, std::size_t rows) {
-  const bool many = rows > 2;
+// What lies some way past these bytes.
+HWY_INLINE void prefetch(const byte* from, i32 bytes, bool many, i32 ahead) {
   for (i32 offset = 0; offset < bytes; offset += kCacheLine) {
-    if (many) prefetch_line(from + offset + kAheadBytes);
+    if (many) prefetch_line(from + offset + ahead);
     __builtin_prefetch(from + offset + (many ? 4 * kCacheLine : kPrefetchBytes));
   }
 }
 HWY_INLINE void prefetch_to_write(byte* to, i32 bytes) {
-  for (i32 offset = 0; offset < bytes; offset += kCacheLine) __builtin_prefetch(to + offset + kAheadBytes, 1);
+  for (i32 offset = 0; offset < bytes; offset += kCacheLine)
+    __builtin_prefetch(to + offset + kPrefetchBytes / 2, 1);
 }
 
 // The first lines of each row, which nothing lies before.
 HWY_INLINE void prefetch_heads(std::span<const core::Term> terms, i32 bytes) {
-  for (i32 offset = 0; offset < std::min(bytes, kAheadBytes); offset += kCacheLine) {
+  for (i32 offset = 0; offset < bytes; offset += kCacheLine) {
     for (const core::Term& term : terms) prefetch_line(term.row + offset);
   }
 }
 
 // Sums runs of one or four pairs of vectors, from byte `done`. Returns where the last whole run ends.
 template <Type type, i32 kPairs>
-HWY_INLINE i32 sum_runs(std::span<const core::Term> terms, Place out, i32 done, i32 end, float factor) {
+HWY_INLINE i32 sum_runs(std::span<const core::Term> terms, Place out, i32 done, i32 end, float factor,
+                        i32 ahead) {
   const bool bypass = bypasses(out.cache, out.row);
   const i32 pair = 2 * static_cast<i32>(hn::Lanes(Floats())) * size_of(type);
   for (; done + kPairs * pair <= end; done += kPairs * pair) {
@@ -129,7 +130,7 @@ HWY_INLINE i32 sum_runs(std::span<const core::Term> terms, Place out, i32 done, 
 
     if (!bypass) prefetch_to_write(out.row + done, kPairs * pair);
     for (const core::Term& term : terms) {
-      prefetch(term.row + done, kPairs * pair, terms.size());
+      prefetch(term.row + done, kPairs * pair, terms.size() > kFewRows, ahead);
       const Vector weight = hn::Set(Floats(), term.weight);
       each_pair([&](i32 at, Vector& first, Vector& second) {
         add_pair<type>(weight, term.row + at, first, second);
@@ -151,9 +152,10 @@ HWY_INLINE i32 sum_runs(std::span<const core::Term> terms, Place out, i32 done, 
 // Returns how many elements it summed.
 template <Type type>
 HWY_FLATTEN i32 sum_vectors(std::span<const core::Term> terms, Place out, i32 bytes, float factor) {
-  prefetch_heads(terms, bytes);
-  const i32 done = sum_runs<type, 4>(terms, out, 0, bytes, factor);
-  return sum_runs<type, 1>(terms, out, done, bytes, factor) / size_of(type);
+  const i32 ahead = (terms.size() > kFewRows ? tuning() : Tuning{}).sum_ahead_bytes;
+  prefetch_heads(terms, std::min(bytes, ahead));
+  const i32 done = sum_runs<type, 4>(terms, out, 0, bytes, factor, ahead);
+  return sum_runs<type, 1>(terms, out, done, bytes, factor, ahead) / size_of(type);
 }
 #else
 template <Type>
