@@ -57,6 +57,31 @@ TEST_P(Suite, ThreeSendsBeforeAnyReceive) {
   });
 }
 
+// Over 4 MiB of tokens, most processors write the outputs past the cache, and AMD's the rings too.
+TEST_P(CpuOnly, LargeStagedCallsWholeAndSplit) {
+  SKIP_IF_NODES_ARE_SET();
+  for (const OnLoss on_loss : {OnLoss::fail, OnLoss::mask}) {
+    run(2, [&](Rank& r) {
+      r.options.on_loss = on_loss;
+      r.options.sms = 2;
+      r.options.staging_bytes = 96 << 20;
+      Group group = r.group();
+      Scenario scenario = scattered({280, 280}, 4, 2);
+      scenario.hidden = 7680;
+      scenario.max_tokens = 280;
+      Trial(scenario, group, *r.machine).round_trip(r.launch(Delivery::staged));
+
+      ++scenario.seed;
+      Trial split(scenario, group, *r.machine);
+      const Received received = group.send_dispatch(split.tokens(), split.routing(), r.launch()).received;
+      split.check(received);
+      split.run_experts(received.route, false);
+      group.send_combine(split.expert_rows(), received.route, split.sum(), r.launch()).receive();
+      split.check_sum();
+    });
+  }
+}
+
 TEST_P(Suite, ASplitCallMeetsAWholeOne) {
   run(2, [](Rank& r) {
     Group group = r.group();

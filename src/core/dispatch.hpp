@@ -213,6 +213,7 @@ FERRY_HD Outcome run_steps(Crew& crew, const DispatchCall& call, const Frame& fr
 template <class Crew>
 FERRY_HD void run(Crew& crew, const DispatchCall& call) {
   const Shape& shape = call.header.shape;
+  // NOLINTNEXTLINE(misc-const-correctness): one kernel changes it
   Frame frame =
       enter(crew, call.lane, {shape.operation, shape.layout, call.steps.tally, call.header.is_light()},
             shape.experts);

@@ -95,7 +95,7 @@ HWY_INLINE void prefetch(const byte* from, i32 bytes, bool many, i32 ahead) {
 }
 HWY_INLINE void prefetch_to_write(byte* to, i32 bytes) {
   for (i32 offset = 0; offset < bytes; offset += kCacheLine)
-    __builtin_prefetch(to + offset + kPrefetchBytes / 2, 1);
+    __builtin_prefetch(to + offset + kSumAheadBytes, 1);
 }
 
 // The first lines of each row, which nothing lies before.
@@ -152,7 +152,7 @@ HWY_INLINE i32 sum_runs(std::span<const core::Term> terms, Place out, i32 done, 
 // Returns how many elements it summed.
 template <Type type>
 HWY_FLATTEN i32 sum_vectors(std::span<const core::Term> terms, Place out, i32 bytes, float factor) {
-  const i32 ahead = (terms.size() > kFewRows ? tuning() : Tuning{}).sum_ahead_bytes;
+  const i32 ahead = terms.size() > kFewRows ? tuning().sum_ahead_bytes : kSumAheadBytes;
   prefetch_heads(terms, std::min(bytes, ahead));
   const i32 done = sum_runs<type, 4>(terms, out, 0, bytes, factor, ahead);
   return sum_runs<type, 1>(terms, out, done, bytes, factor, ahead) / size_of(type);

@@ -5,11 +5,14 @@
 
 namespace ferry::cpu {
 
+// Less far than a copy looks, as a sum reads rows side by side.
+inline constexpr i32 kSumAheadBytes = 1024;
+
 // Whether a large call's stores bypass the cache, and how far ahead a sum of many rows prefetches each.
 struct Tuning {
   bool bypasses_outputs = false;
   bool bypasses_rings = false;  // those of other ranks
-  i32 sum_ahead_bytes = 1024;
+  i32 sum_ahead_bytes = kSumAheadBytes;
 };
 
 inline Tuning tuning() {
