@@ -36,6 +36,7 @@ add_executable(ferry-unit-tests
   unit/heap_test.cpp
   unit/idler_test.cpp
   unit/meter_test.cpp
+  unit/queues_test.cpp
   unit/reference_test.cpp
   unit/rendezvous_test.cpp
   unit/setup_test.cpp

@@ -115,14 +115,16 @@ class QueueWalk {
     const i32 ranks = frame.lane.ranks;
     const i32 streams = post.count * streams_an_agent(ranks, post.count);
     const auto first_of = [&](i32 rank) { return rank < ranks ? queue(rank).first_stream : streams; };
+    // A CPU prefetches what follows a row or a note. So a rank's only thread takes each queue as one stream.
+    const bool whole = Agent::kLanes == 1 && post.count == 1;
     i32 rank = 0;
     for (const i32 stream : Indices(post.index, streams, post.count).once_if_lean()) {
       for (i32 passed = Agent::kLanes; passed == Agent::kLanes; rank += passed)
         passed = count_ones(agent.vote(first_of(rank + 1 + agent.lane()) <= stream));
       const Cursor cursor{rank, static_cast<u32>(stream - first_of(rank)),
-                          static_cast<u32>(first_of(rank + 1) - first_of(rank)),
+                          whole ? 1 : static_cast<u32>(first_of(rank + 1) - first_of(rank)),
                           static_cast<u32>(queue(rank).tokens) * pieces};
-      if (cursor.next >= cursor.end) continue;
+      if (cursor.next >= cursor.end || (whole && cursor.next > 0)) continue;
       if (!FERRY_IS_LEAN && agent.lane() == 0) waiting_[open_] = cursor;
       current_ = cursor;
       ++open_;

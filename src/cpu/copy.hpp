@@ -16,6 +16,16 @@ inline constexpr i32 kCacheLine = 64;
 // GCC drops the calls of a function that only prefetches, unless it has inlined them.
 [[gnu::always_inline]] inline void prefetch_line(const byte* line) { __builtin_prefetch(line, 0, 2); }
 
+// Takes the line from the core that has it. A plain prefetch would leave that core a copy, and the store
+// would wait for it to go. x86 compilers emit the plain one unless a flag names the processor.
+[[gnu::always_inline]] inline void claim_line(const byte* line) {
+#if defined(__x86_64__)
+  asm volatile("prefetchw (%0)" : : "r"(line));
+#else
+  __builtin_prefetch(line, 1);
+#endif
+}
+
 // A store that bypasses the cache does not read its line first, and no release covers it until `drain`.
 enum class Cache : u8 { keep, bypass };
 

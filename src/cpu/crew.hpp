@@ -23,14 +23,15 @@ class Agent : public OneLane {
   // To keep a line of the output, a core would first read it from memory, which costs more than it saves.
   static constexpr core::Reuse kReadBack = core::Reuse::none;
 
-  Agent(const core::Call& call, i32 streams, Backlog& backlog)
+  Agent(const core::Call& call, i32 threads, Backlog& backlog)
       : backlog_(backlog),
         batch_(call.header.shape.operation == core::Operation::combine ? kCombineBatch : kDispatchBatch),
-        desk_memory_(core::Desk::bytes(call.legs(), streams, (batch_ - 1) * call.legs())),
+        desk_memory_(core::Desk::bytes(call.legs(), core::streams_an_agent(call.lane.ranks, threads),
+                                       (batch_ - 1) * call.legs())),
         note_memory_(call.format.note_bytes()),
         buffer_(pieces_to_buffer(call) * call.format.piece_bytes()),
-        desk_(desk_memory_.data(), call.legs(), streams),
-        mover_(call, backlog, note_memory_.data(), buffer_.data()) {}
+        desk_(desk_memory_.data(), call.legs(), core::streams_an_agent(call.lane.ranks, threads)),
+        mover_(call, threads, backlog, note_memory_.data(), buffer_.data()) {}
 
   // A role's lanes meet every hundred instructions or so, which suits the backlog.
   void sync() const { backlog_.go_on(); }
@@ -158,9 +159,7 @@ class Crew {
   }
 
   [[nodiscard]] core::Post post() const { return {block_, blocks_}; }
-  Agent agent_for(const core::Call& call) {
-    return {call, core::streams_an_agent(call.lane.ranks, blocks_), backlog_};
-  }
+  Agent agent_for(const core::Call& call) { return {call, blocks_, backlog_}; }
 
   i32 block_;
   i32 blocks_;

@@ -18,12 +18,13 @@ namespace ferry::cpu {
 // A source that lasts is left to the thread's backlog.
 class Mover {
  public:
-  // Only a piece that is cast needs the `buffer`, and the sums of nodes.
-  Mover(const core::Call& call, Backlog& backlog, byte* note, byte* buffer)
+  // Only a piece that is cast needs the `buffer`, and the sums of nodes. `threads` are the rank's.
+  Mover(const core::Call& call, i32 threads, Backlog& backlog, byte* note, byte* buffer)
       : backlog_(backlog),
         note_(note),
         buffer_(buffer),
         rank_(call.lane.rank),
+        next_note_(threads == 1 ? call.format.ring(core::Way::direct).slot_bytes : 0),
         outputs_(cache_for(call, tuning().bypasses_outputs)),
         rings_(cache_for(call, tuning().bypasses_rings && !call.lane.spans_nodes())) {}
 
@@ -41,7 +42,11 @@ class Mover {
     for (i32 line = 0; lasts_ && line < std::min(bytes, kPrefetchBytes); line += kCacheLine)
       prefetch_line(row + line);
   }
-  void fetch_note(const byte* note, i32 bytes) const { std::memcpy(note_, note, bytes); }
+  void fetch_note(const byte* note, i32 bytes) const {
+    std::memcpy(note_, note, bytes);
+    for (i32 line = 0; next_note_ > 0 && line < bytes; line += kCacheLine)
+      __builtin_prefetch(note + next_note_ + line);
+  }
   void sum(const core::Term* terms, i32 count, i32 bytes, Type type, core::Rounding rounding) {
     row_ = nullptr;
     terms_ = {terms, static_cast<std::size_t>(count)};
@@ -68,7 +73,7 @@ class Mover {
   void store(const core::Leg* legs, i32 count, i32 bytes, i32 note_bytes) {
     std::size_t places = 0;
     for (const core::Leg& leg : std::span(legs, count)) {
-      if (leg.note != nullptr && note_bytes > 0) std::memcpy(leg.note, note_, note_bytes);
+      if (leg.note != nullptr && note_bytes > 0) write_note(leg, note_bytes);
       if (leg.row != nullptr) places_[places++] = {leg.row, cache_of(leg)};
     }
     write({places_.data(), places}, bytes);
@@ -84,6 +89,12 @@ class Mover {
   [[nodiscard]] Cache cache_of(const core::Leg& leg) const {
     if (leg.reuse == core::Reuse::none) return outputs_;
     return leg.rank == rank_ ? Cache::keep : rings_;
+  }
+
+  void write_note(const core::Leg& leg, i32 bytes) const {
+    std::memcpy(leg.note, note_, bytes);
+    if (next_note_ == 0 || leg.reuse != core::Reuse::none) return;
+    for (i32 line = 0; line < bytes; line += kCacheLine) claim_line(leg.note + next_note_ + line);
   }
 
   void write(std::span<const Place> places, i32 bytes) const {
@@ -108,6 +119,9 @@ class Mover {
   byte* note_;
   byte* buffer_;
   i32 rank_;
+  // Where rows go in place, the wait for a note's lines to change cores rivals the row's copy. So a
+  // thread asks for the note this far on, in the next slot. It is 0 if that may be another thread's.
+  u32 next_note_;
   Cache outputs_;
   Cache rings_;  // of other ranks
   std::array<Place, kMaxPicks> places_{};

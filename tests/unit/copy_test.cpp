@@ -80,7 +80,7 @@ TEST(Mover, PutsOffOnlyASourceThatLasts) {
   for (const core::Source source : {core::Source::passes, core::Source::lasts}) {
     std::vector<byte> place(row.size());
     Backlog backlog;
-    Mover mover({}, backlog, nullptr, nullptr);
+    Mover mover({}, 1, backlog, nullptr, nullptr);
     mover.fetch(row.data(), 1024, source);
     const core::Leg leg{.row = place.data()};
     mover.store(&leg, 1, 1024, 0);
