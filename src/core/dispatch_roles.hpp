@@ -215,7 +215,7 @@ class Unpack {
     if (frame_.holds_rows_of(walk_.rank())) message_.row = nullptr;
     if (message_.row != nullptr)
       fetch(message_.row, call_.format.bytes_of(walk_.item().piece).size, Source::passes);
-    agent_.mover().fetch_note(message_.note, call_.format.note_bytes());
+    agent_.mover().fetch_note(message_, call_.format.note_bytes());
     return true;
   }
 

@@ -43,7 +43,7 @@
 // Its `mover()` holds one piece of a row at a time:
 //   recycle()                 waits until earlier stores have read the note, and any piece that passes
 //   fetch(row, n, source), then await()   take in a piece
-//   fetch_note(note, n), then sync()   take in a note
+//   fetch_note(leg, n), then sync()   take in its note
 //   prefetch(row, n)          says what will be read next
 //   sum(terms, count, n, type, rounding)   takes in the weighted sum of several pieces
 //   sum_aside(terms, count, n, type)       returns such a sum in other memory, where it stays until the next

@@ -115,7 +115,7 @@ class QueueWalk {
     const i32 ranks = frame.lane.ranks;
     const i32 streams = post.count * streams_an_agent(ranks, post.count);
     const auto first_of = [&](i32 rank) { return rank < ranks ? queue(rank).first_stream : streams; };
-    // A CPU prefetches what follows a row or a note. So a rank's only thread takes each queue as one stream.
+    // A rank's only thread takes each queue as one stream, as its mover prefetches what comes next in memory.
     const bool whole = Agent::kLanes == 1 && post.count == 1;
     i32 rank = 0;
     for (const i32 stream : Indices(post.index, streams, post.count).once_if_lean()) {
@@ -154,7 +154,9 @@ class QueueWalk {
       if (!alone()) current_ = waiting_[open_ - 2];
       --open_;
     } else if (frame_.lane.spans_nodes() && !alone()) {
-      rotate();  // Streams that keep in step fill neighboring slots, which cross as one write.
+      // Streams that keep in step keep every link busy. Those of one peer fill neighboring slots, which cross
+      // as one write.
+      rotate();
     }
     return true;
   }

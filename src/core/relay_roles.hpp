@@ -177,7 +177,7 @@ class Gateway {
     const i32 bytes = format.bytes_of(piece).size;
     auto& mover = agent_.mover();
     mover.fetch(wire_.data()->row, bytes);
-    mover.fetch_note(wire_.data()->note, format.note_bytes());
+    mover.fetch_note(*wire_.data(), format.note_bytes());
     mover.await();
     mover.store(chutes_.data(), chutes_.size(), bytes, format.note_bytes());
     chutes_.deliver(format, bytes, format.scales_of(piece).size * call_.header.shape.scale_size);

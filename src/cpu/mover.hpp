@@ -42,10 +42,10 @@ class Mover {
     for (i32 line = 0; lasts_ && line < std::min(bytes, kPrefetchBytes); line += kCacheLine)
       prefetch_line(row + line);
   }
-  void fetch_note(const byte* note, i32 bytes) const {
-    std::memcpy(note_, note, bytes);
-    for (i32 line = 0; next_note_ > 0 && line < bytes; line += kCacheLine)
-      __builtin_prefetch(note + next_note_ + line);
+  void fetch_note(const core::Leg& leg, i32 bytes) const {
+    std::memcpy(note_, leg.note, bytes);
+    if (next_note_ == 0 || leg.row != nullptr) return;
+    for (i32 line = 0; line < bytes; line += kCacheLine) __builtin_prefetch(leg.note + next_note_ + line);
   }
   void sum(const core::Term* terms, i32 count, i32 bytes, Type type, core::Rounding rounding) {
     row_ = nullptr;
@@ -93,7 +93,7 @@ class Mover {
 
   void write_note(const core::Leg& leg, i32 bytes) const {
     std::memcpy(leg.note, note_, bytes);
-    if (next_note_ == 0 || leg.reuse != core::Reuse::none) return;
+    if (next_note_ == 0 || leg.reuse != core::Reuse::none) return;  // only a row in a slot is reused
     for (i32 line = 0; line < bytes; line += kCacheLine) claim_line(leg.note + next_note_ + line);
   }
 

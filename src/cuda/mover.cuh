@@ -100,7 +100,8 @@ class Mover {
   }
 
   // A bulk copy would wait its turn behind the block's rows.
-  __device__ void fetch_note(const byte* note, i32 bytes) {
+  __device__ void fetch_note(const core::Leg& leg, i32 bytes) {
+    const byte* const note = leg.note;
     for (const u32 i : core::Indices<u32>(16 * lane_id(), bytes, 16 * kWarp))
       *reinterpret_cast<uint4*>(team_.note() + i) = *reinterpret_cast<const uint4*>(note + i);
   }

@@ -13,8 +13,8 @@ namespace {
 
 using Positions = std::vector<std::vector<u32>>;  // by peer
 
-// What the agents serve, one after another, if a third of their attempts find no message.
-Positions served(const std::vector<i32>& tokens, i32 pieces, i32 agents) {
+// What the first `working` agents serve, one after another, if a third of their attempts find no message.
+Positions served(const std::vector<i32>& tokens, i32 pieces, i32 agents, i32 working) {
   Call call{};
   const i32 ranks = call.lane.ranks = static_cast<i32>(tokens.size());
   cpu::Crew crew(0, 1, Tables::bytes(ranks, 0, 0));
@@ -24,7 +24,7 @@ Positions served(const std::vector<i32>& tokens, i32 pieces, i32 agents) {
 
   Positions positions(ranks);
   i32 attempt = 0;
-  for (const i32 index : below(agents)) {
+  for (const i32 index : below(working)) {
     cpu::Backlog backlog;
     cpu::Agent agent(call, agents, backlog);
     for (QueueWalk<cpu::Agent> walk(agent, frame, {index, agents}, pieces); !walk.done();) {
@@ -60,18 +60,22 @@ TEST(QueueWalk, AgentsServeEachItemOnce) {
     for (const i32 agents : {2, 3, 7, 40}) {
       const std::vector<i32> tokens = draw_queues(seed);
       const i32 pieces = 1 + seed % 2;
-      Positions positions = served(tokens, pieces, agents);
+      Positions positions = served(tokens, pieces, agents, agents);
       for (std::vector<u32>& queue : positions) std::ranges::sort(queue);
       ASSERT_EQ(positions, in_order(tokens, pieces)) << "seed " << seed << ", agents " << agents;
     }
   }
 }
 
+TEST(QueueWalk, AgentsShareALongQueue) {
+  for (const i32 agents : {2, 3, 40}) EXPECT_EQ(served({0, 240}, 1, agents, 1)[1].size(), 240U / agents);
+}
+
 TEST(QueueWalk, AnOnlyThreadServesEachQueueInOrder) {
   for (const i32 seed : below(90)) {
     const std::vector<i32> tokens = draw_queues(seed);
     const i32 pieces = 1 + seed % 2;
-    ASSERT_EQ(served(tokens, pieces, 1), in_order(tokens, pieces)) << "seed " << seed;
+    ASSERT_EQ(served(tokens, pieces, 1, 1), in_order(tokens, pieces)) << "seed " << seed;
   }
 }
 
