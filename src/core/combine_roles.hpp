@@ -104,7 +104,7 @@ class Reply {
     const Term* const terms = agent_.desk().terms + first;
     auto& mover = agent_.mover();
     if (!needs_sum(terms, count)) {
-      mover.fetch(terms->row, bytes);
+      mover.fetch(terms->row, bytes, Source::lasts);
       mover.await();
     } else {
       mover.sum(terms, count, bytes, call_.header.shape.type, Rounding::once);

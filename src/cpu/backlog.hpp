@@ -1,4 +1,4 @@
-// A piece that a thread copies bit by bit, while it works out where the next ones go.
+// A piece that a thread copies bit by bit, while it works out where the next ones go, or sums another.
 #pragma once
 
 #include <algorithm>
@@ -14,13 +14,15 @@ namespace ferry::cpu {
 // ahead. If it copied a row in one go, it would do nothing else meanwhile, and then leave memory idle.
 class Backlog {
  public:
-  // Finishes the piece before. `from` must stay as it is until this one is finished in turn.
-  void add(const byte* from, std::span<const Place> places, i32 bytes) {
+  // Finishes the piece before. `from` must stay as it is until this one is finished in turn. It is
+  // prefetched up to byte `horizon`.
+  void add(const byte* from, std::span<const Place> places, i32 bytes, i32 horizon) {
     finish();
     from_ = from;
     std::ranges::copy(places, places_.begin());
     count_ = places.size();
     bytes_ = bytes;
+    horizon_ = horizon;
     done_ = 0;
     // There will be about as many chances to go on as there were with the piece before.
     const auto parts =
@@ -39,7 +41,7 @@ class Backlog {
 
  private:
   void copy_until(i32 end) {
-    copy_part_(from_, {places_.data(), count_}, std::exchange(done_, end), end, bytes_);
+    copy_part_(from_, {places_.data(), count_}, std::exchange(done_, end), end, horizon_);
   }
 
   CopyPart copy_part_ = best_copy_part();
@@ -47,6 +49,7 @@ class Backlog {
   std::array<Place, kMaxPicks> places_{};
   std::size_t count_ = 0;
   i32 bytes_ = 0;
+  i32 horizon_ = 0;
   i32 done_ = 0;
   i32 part_ = 0;
   u64 chances_ = 0;

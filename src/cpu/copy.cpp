@@ -58,12 +58,12 @@ HWY_INLINE void copy_all(const byte* from, std::span<const Place> places, i32 do
 void copy_for_target(const byte* from, std::span<const Place> places, i32 bytes) {
   // Stores that bypass the cache are quicker in long runs, and the others in single lines.
   const bool bypass = std::ranges::find(places, Cache::bypass, &Place::cache) != places.end();
-  bypass ? copy_all<8 * kCacheLine>(from, places, 0, bytes, INT32_MAX)
-         : copy_all<kCacheLine>(from, places, 0, bytes, INT32_MAX);
+  bypass ? copy_all<8 * kCacheLine>(from, places, 0, bytes, kNoHorizon)
+         : copy_all<kCacheLine>(from, places, 0, bytes, kNoHorizon);
 }
 
-void copy_part(const byte* from, std::span<const Place> places, i32 first, i32 end, i32 bytes) {
-  copy_all<kPartBytes>(from, places, first, end, bytes);
+void copy_part(const byte* from, std::span<const Place> places, i32 first, i32 end, i32 horizon) {
+  copy_all<kPartBytes>(from, places, first, end, horizon);
 }
 
 CopyPart copy_part_for_target() { return copy_part; }

@@ -44,9 +44,10 @@ struct Place {
 void copy(const byte* from, std::span<const Place> places, i32 bytes);
 
 // The same for bytes `first` to `end` of a piece. Of the source it prefetches from `kPrefetchBytes` to about
-// the piece's `bytes`. `first` is a multiple of `kPartBytes`.
+// byte `horizon`. `first` is a multiple of `kPartBytes`.
 inline constexpr i32 kPartBytes = 4 * kCacheLine;
-using CopyPart = void (*)(const byte* from, std::span<const Place> places, i32 first, i32 end, i32 bytes);
+inline constexpr i32 kNoHorizon = INT32_MAX;
+using CopyPart = void (*)(const byte* from, std::span<const Place> places, i32 first, i32 end, i32 horizon);
 // A part is too short to pick the instruction set each time.
 CopyPart best_copy_part();
 

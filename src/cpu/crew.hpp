@@ -25,7 +25,7 @@ class Agent : public OneLane {
 
   Agent(const core::Call& call, i32 threads, Backlog& backlog)
       : backlog_(backlog),
-        batch_(call.header.shape.operation == core::Operation::combine ? kCombineBatch : kDispatchBatch),
+        batch_(overlap_of(call, threads) == Overlap::none ? kShortBatch : kBatch),
         desk_memory_(core::Desk::bytes(call.legs(), core::streams_an_agent(call.lane.ranks, threads),
                                        (batch_ - 1) * call.legs())),
         note_memory_(call.format.note_bytes()),
@@ -42,9 +42,10 @@ class Agent : public OneLane {
   void meter(u64& counter, u64 more) { meter_.add(counter, more); }
 
  private:
-  // Each fence waits for the rows to reach memory. But a combine's ring has few slots for all threads.
-  static constexpr i32 kDispatchBatch = 16;
-  static constexpr i32 kCombineBatch = 4;
+  // Each fence finishes the backlog, and waits for the rows to reach memory. But a combine's ring has few
+  // slots for several threads.
+  static constexpr i32 kBatch = 16;
+  static constexpr i32 kShortBatch = 4;
 
   static std::size_t pieces_to_buffer(const core::Call& call) {
     const core::Shape& shape = call.header.shape;
@@ -133,9 +134,15 @@ class Crew {
   }
 
  private:
-  static void exchange(Agent& agent, const core::CombineCall& /*call*/, const core::Frame& frame,
-                       auto& receiver, auto& sender) {
-    play(agent, frame, receiver, sender);
+  // While a reply's row is in the backlog, the thread sums a token.
+  void exchange(Agent& agent, const core::CombineCall& call, const core::Frame& frame, auto& receiver,
+                auto& sender) const {
+    if (overlap_of(call, blocks_) == Overlap::none) return play(agent, frame, receiver, sender);
+    const auto both = [&]() __attribute__((flatten, noinline)) {
+      const bool sent = !sender.done() && sender.step();
+      return (!receiver.done() && receiver.step()) || sent;
+    };
+    play_in_step(agent, frame, receiver, sender, both);
   }
 
   // While a token's row is in the backlog, the thread unpacks as many messages as a token can make.
@@ -147,6 +154,11 @@ class Crew {
       while (unpacked < messages && !receiver.done() && receiver.step()) ++unpacked;
       return (!sender.done() && sender.step()) || unpacked > 0;
     };
+    play_in_step(agent, frame, receiver, sender, both);
+  }
+
+  static void play_in_step(Agent& agent, const core::Frame& frame, auto& receiver, auto& sender,
+                           const auto& both) {
     const auto rest = [&] { return receiver.done() && both(); };
     // If both stall, the first one's wait is reported.
     play(agent, frame, InStep{receiver, both}, InStep{sender, rest});

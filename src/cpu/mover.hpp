@@ -14,8 +14,21 @@
 
 namespace ferry::cpu {
 
+// What a thread does while it copies the row in its backlog.
+enum class Overlap : u8 {
+  none,   // it keeps no backlog
+  notes,  // it works out where the next rows go
+  sums,   // it sums a token too
+};
+
+// `threads` are the rank's. Where several share a combine's short rings, a backlog costs more than it saves.
+inline Overlap overlap_of(const core::Call& call, i32 threads) {
+  if (call.header.shape.operation != core::Operation::combine) return Overlap::notes;
+  return threads == 1 && !call.lane.spans_nodes() ? Overlap::sums : Overlap::none;
+}
+
 // A CPU needs no buffer between two places in memory: it notes the source, and moves the bytes at the store.
-// A source that lasts is left to the thread's backlog.
+// A source that lasts is left to the thread's backlog, if it keeps one.
 class Mover {
  public:
   // Only a piece that is cast needs the `buffer`, and the sums of nodes. `threads` are the rank's.
@@ -24,6 +37,7 @@ class Mover {
         note_(note),
         buffer_(buffer),
         rank_(call.lane.rank),
+        overlap_(overlap_of(call, threads)),
         next_note_(threads == 1 ? call.format.ring(core::Way::direct).slot_bytes : 0),
         outputs_(cache_for(call, tuning().bypasses_outputs)),
         rings_(cache_for(call, tuning().bypasses_rings && !call.lane.spans_nodes())) {}
@@ -38,9 +52,9 @@ class Mover {
   static void prefetch(const byte* /*row*/, i32 /*bytes*/) {}
   void fetch(const byte* row, i32 bytes, core::Source source = core::Source::passes) {
     row_ = row;
-    lasts_ = source == core::Source::lasts;
-    for (i32 line = 0; lasts_ && line < std::min(bytes, kPrefetchBytes); line += kCacheLine)
-      prefetch_line(row + line);
+    put_off_ = source == core::Source::lasts && overlap_ != Overlap::none;
+    if (!put_off_ || rows_follow()) return;
+    for (i32 line = 0; line < std::min(bytes, kPrefetchBytes); line += kCacheLine) prefetch_line(row + line);
   }
   void fetch_note(const core::Leg& leg, i32 bytes) const {
     std::memcpy(note_, leg.note, bytes);
@@ -86,6 +100,9 @@ class Mover {
     return large && bypass_gains ? Cache::bypass : Cache::keep;
   }
 
+  // A compact combine's rows mostly lie one after another, so the copy of one prefetches the next one's head.
+  [[nodiscard]] bool rows_follow() const { return overlap_ == Overlap::sums; }
+
   [[nodiscard]] Cache cache_of(const core::Leg& leg) const {
     if (leg.reuse == core::Reuse::none) return outputs_;
     return leg.rank == rank_ ? Cache::keep : rings_;
@@ -98,8 +115,14 @@ class Mover {
   }
 
   void write(std::span<const Place> places, i32 bytes) const {
-    if (row_ != nullptr) return lasts_ ? backlog_.add(row_, places, bytes) : copy(row_, places, bytes);
-    for (const Place& place : places) cpu::sum(terms_, place, bytes, type_);
+    if (row_ == nullptr) {
+      Backlog* const meanwhile = overlap_ == Overlap::sums ? &backlog_ : nullptr;
+      for (const Place& place : places) cpu::sum(terms_, place, bytes, type_, 1, meanwhile);
+    } else if (put_off_) {
+      backlog_.add(row_, places, bytes, rows_follow() ? kNoHorizon : bytes);
+    } else {
+      copy(row_, places, bytes);
+    }
   }
 
   // Leaves one term a node.
@@ -119,6 +142,7 @@ class Mover {
   byte* note_;
   byte* buffer_;
   i32 rank_;
+  Overlap overlap_;
   // Where rows go in place, the wait for a note's lines to change cores rivals the row's copy. So a
   // thread asks for the note this far on, in the next slot. It is 0 if that may be another thread's.
   u32 next_note_;
@@ -128,7 +152,7 @@ class Mover {
   std::vector<core::Term> node_sums_;
   Scratch<kCacheLine> aside_;  // vectors that straddle lines take twice as long
   const byte* row_ = nullptr;
-  bool lasts_ = false;
+  bool put_off_ = false;
   std::span<const core::Term> terms_;
   Type type_ = Type::float32;
 };

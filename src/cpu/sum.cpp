@@ -108,10 +108,11 @@ HWY_INLINE void prefetch_heads(std::span<const core::Term> terms, i32 bytes) {
 // Sums runs of one or four pairs of vectors, from byte `done`. Returns where the last whole run ends.
 template <Type type, i32 kPairs>
 HWY_INLINE i32 sum_runs(std::span<const core::Term> terms, Place out, i32 done, i32 end, float factor,
-                        i32 ahead) {
+                        i32 ahead, Backlog* backlog) {
   const bool bypass = bypasses(out.cache, out.row);
   const i32 pair = 2 * static_cast<i32>(hn::Lanes(Floats())) * size_of(type);
   for (; done + kPairs * pair <= end; done += kPairs * pair) {
+    if (backlog != nullptr) backlog->go_on();
     // No array holds a scalable vector.
     Vector a = hn::Zero(Floats()), b = a, c = a, d = a, e = a, f = a, g = a, h = a;  // NOLINT(*-isolate-*)
     const auto each_pair = [&](auto work) {
@@ -151,27 +152,30 @@ HWY_INLINE i32 sum_runs(std::span<const core::Term> terms, Place out, i32 done, 
 
 // Returns how many elements it summed.
 template <Type type>
-HWY_FLATTEN i32 sum_vectors(std::span<const core::Term> terms, Place out, i32 bytes, float factor) {
+HWY_FLATTEN i32 sum_vectors(std::span<const core::Term> terms, Place out, i32 bytes, float factor,
+                            Backlog* backlog) {
   const i32 ahead = terms.size() > kFewRows ? tuning().sum_ahead_bytes : kSumAheadBytes;
   prefetch_heads(terms, std::min(bytes, ahead));
-  const i32 done = sum_runs<type, 4>(terms, out, 0, bytes, factor, ahead);
-  return sum_runs<type, 1>(terms, out, done, bytes, factor, ahead) / size_of(type);
+  const i32 done = sum_runs<type, 4>(terms, out, 0, bytes, factor, ahead, backlog);
+  return sum_runs<type, 1>(terms, out, done, bytes, factor, ahead, backlog) / size_of(type);
 }
 #else
 template <Type>
-i32 sum_vectors(std::span<const core::Term> /*terms*/, Place /*out*/, i32 /*bytes*/, float /*factor*/) {
+i32 sum_vectors(std::span<const core::Term> /*terms*/, Place /*out*/, i32 /*bytes*/, float /*factor*/,
+                Backlog* /*backlog*/) {
   return 0;
 }
 #endif
 
 template <Type type>
-void sum_as(std::span<const core::Term> terms, Place out, i32 bytes, float factor) {
-  const i32 summed = sum_vectors<type>(terms, out, bytes, factor);
+void sum_as(std::span<const core::Term> terms, Place out, i32 bytes, float factor, Backlog* backlog) {
+  const i32 summed = sum_vectors<type>(terms, out, bytes, factor, backlog);
   sum_scalars<type>(terms, out.row, summed, bytes / size_of(type), factor);
 }
 
-void sum_for_target(std::span<const core::Term> terms, Place out, i32 bytes, Type type, float factor) {
-  core::with_float(type, [&]<Type kType>() { sum_as<kType>(terms, out, bytes, factor); });
+void sum_for_target(std::span<const core::Term> terms, Place out, i32 bytes, Type type, float factor,
+                    Backlog* backlog) {
+  core::with_float(type, [&]<Type kType>() { sum_as<kType>(terms, out, bytes, factor, backlog); });
 }
 
 }  // namespace
@@ -183,8 +187,8 @@ namespace ferry::cpu {
 
 HWY_EXPORT(sum_for_target);
 
-void sum(std::span<const core::Term> terms, Place out, i32 bytes, Type type, float factor) {
-  HWY_DYNAMIC_DISPATCH(sum_for_target)(terms, out, bytes, type, factor);
+void sum(std::span<const core::Term> terms, Place out, i32 bytes, Type type, float factor, Backlog* backlog) {
+  HWY_DYNAMIC_DISPATCH(sum_for_target)(terms, out, bytes, type, factor, backlog);
 }
 
 }  // namespace ferry::cpu

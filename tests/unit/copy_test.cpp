@@ -50,7 +50,7 @@ TEST(Backlog, WritesJustThePieceInPartsOfAnySize) {
       check_copies([&](const byte* from, std::span<const Place> places, i32 bytes) {
         Backlog backlog;
         for (i32 i = 0; i < before; ++i) backlog.go_on();
-        backlog.add(from, places, bytes);
+        backlog.add(from, places, bytes, bytes);
         for (i32 i = 0; i < after; ++i) backlog.go_on();
         backlog.finish();
       });
@@ -64,12 +64,12 @@ TEST(Backlog, SpreadsAPieceOverAsManyChancesAsTheLastHad) {
   std::vector<byte> second(row.size());
   Backlog backlog;
   for (i32 i = 0; i < 4; ++i) backlog.go_on();
-  backlog.add(row.data(), {{Place{first.data()}}}, 12 * kPartBytes);
+  backlog.add(row.data(), {{Place{first.data()}}}, 12 * kPartBytes, kNoHorizon);
   for (const i32 parts : {0, 3, 6}) {
     EXPECT_EQ(written(first), parts * kPartBytes);
     backlog.go_on();
   }
-  backlog.add(row.data(), {{Place{second.data()}}}, 12 * kPartBytes);
+  backlog.add(row.data(), {{Place{second.data()}}}, 12 * kPartBytes, kNoHorizon);
   EXPECT_EQ(first, row);
   backlog.go_on();
   EXPECT_EQ(written(second), 4 * kPartBytes);
@@ -87,6 +87,31 @@ TEST(Mover, PutsOffOnlyASourceThatLasts) {
     EXPECT_EQ(written(place), source == core::Source::lasts ? 0 : 1024);
     mover.flush();
     EXPECT_EQ(place, row);
+  }
+}
+
+TEST(Mover, CopiesAReplyDuringASumOnlyOnALoneThread) {
+  constexpr i32 kBytes = 16 * kPartBytes;
+  const std::vector<byte> row = row_of(kBytes);
+  const std::vector<float> threes(kBytes / sizeof(float), 3);
+  const core::Term term{reinterpret_cast<const byte*>(threes.data()), 2};
+  core::Call call{};
+  call.header.shape.operation = core::Operation::combine;
+  for (const i32 threads : {1, 2}) {
+    Backlog backlog;
+    Mover mover(call, threads, backlog, nullptr, nullptr);
+    for (i32 token = 0; token < 2; ++token) {  // the second is spread over as many chances as the first had
+      std::vector<byte> slot(kBytes);
+      const core::Leg leg{.row = slot.data()};
+      mover.fetch(row.data(), kBytes, core::Source::lasts);
+      mover.store(&leg, 1, kBytes, 0);
+      EXPECT_EQ(written(slot), threads == 1 ? 0 : kBytes);
+      std::vector<float> out(threes.size());
+      mover.sum(&term, 1, kBytes, Type::float32, core::Rounding::once);
+      mover.store(reinterpret_cast<byte*>(out.data()), kBytes);
+      EXPECT_EQ(out, std::vector<float>(out.size(), 6));
+      EXPECT_EQ(slot, row);
+    }
   }
 }
 
