@@ -18,6 +18,7 @@ struct Fault {
     harness::Dice dice(seed);
     harm = static_cast<Harm>(seed % 3);
     masks = seed / 3 % 2 == 1;
+    sms = seed / 6 % 2 == 0 ? 2 : 1;  // a rank's only CPU thread has ways of its own
     ranks = 2 + dice.below(3);
     victim = dice.below(ranks);
     after = std::chrono::microseconds(dice.below(20'000));
@@ -34,6 +35,7 @@ struct Fault {
 
   Harm harm;
   bool masks;
+  int sms;
   int ranks;
   int victim;
   std::chrono::microseconds after{};
@@ -182,7 +184,7 @@ void suffer(Rank& r, const Fault& fault, Board& board, const Cast& cast) {
     cast.replace(r, fault.victim);
   }
   r.options.staging_bytes = kSmallestStaging;
-  r.options.sms = 2;
+  r.options.sms = r.on_gpu() ? 2 : fault.sms;
   r.options.on_loss = fault.masks ? OnLoss::mask : OnLoss::fail;
   Group group = r.group();
   Trial trial(fault.scenario, group, *r.machine);
@@ -206,7 +208,7 @@ void suffer(Rank& r, const Fault& fault, Board& board, const Cast& cast) {
 TEST_P(Suite, Chaos) {
   if (GetParam().ranks == harness::Ranks::threads) GTEST_SKIP() << "a thread cannot be killed";
   const int first = setting("FERRY_CHAOS_SEED", 0);
-  const int faults = setting("FERRY_CHAOS_FAULTS", GetParam().device == Device::cpu ? 24 : 6);
+  const int faults = setting("FERRY_CHAOS_FAULTS", GetParam().device == Device::cpu ? 48 : 6);
   for (int seed = first; seed < first + faults && !HasFailure(); ++seed) {
     const Fault fault(seed);
     const auto board = shared_with_ranks<Board>();

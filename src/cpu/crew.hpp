@@ -43,7 +43,7 @@ class Agent : public OneLane {
 
  private:
   // Each fence finishes the backlog, and waits for the rows to reach memory. But a combine's ring has few
-  // slots for several threads.
+  // slots for several threads, and the wire waits for its flags.
   static constexpr i32 kBatch = 16;
   static constexpr i32 kShortBatch = 4;
 

@@ -22,6 +22,7 @@ enum class Overlap : u8 {
 };
 
 // `threads` are the rank's. Where several share a combine's short rings, a backlog costs more than it saves.
+// Between nodes it would hold back rows that the wire could be carrying.
 inline Overlap overlap_of(const core::Call& call, i32 threads) {
   if (call.header.shape.operation != core::Operation::combine) return Overlap::notes;
   return threads == 1 && !call.lane.spans_nodes() ? Overlap::sums : Overlap::none;

@@ -9,7 +9,7 @@
 namespace ferry::cpu {
 
 // Starts from +0, adds each term by an FP32 fused multiply-add, multiplies by `factor`, and rounds to nearest
-// even. Every NaN comes out as the positive one with all bits set. Every few lines, `backlog` goes on.
+// even. Every NaN comes out as the positive one with all bits set. `backlog` goes on between runs of vectors.
 void sum(std::span<const core::Term> terms, Place out, i32 bytes, Type type, float factor = 1,
          Backlog* backlog = nullptr);
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <memory>
 
 #include "cpu/mover.hpp"
 #include "cpu/scratch.hpp"
@@ -90,29 +91,48 @@ TEST(Mover, PutsOffOnlyASourceThatLasts) {
   }
 }
 
-TEST(Mover, CopiesAReplyDuringASumOnlyOnALoneThread) {
-  constexpr i32 kBytes = 16 * kPartBytes;
-  const std::vector<byte> row = row_of(kBytes);
-  const std::vector<float> threes(kBytes / sizeof(float), 3);
+constexpr i32 kReplyBytes = 16 * kPartBytes;
+
+// How much of a reply has reached its slot when the sum that follows it is a quarter done.
+i64 copied_early(i32 threads, core::ParcelQueue* parcels = nullptr) {
+  const std::vector<byte> row = row_of(kReplyBytes);
+  const std::vector<float> threes(kReplyBytes / sizeof(float), 3);
   const core::Term term{reinterpret_cast<const byte*>(threes.data()), 2};
   core::Call call{};
   call.header.shape.operation = core::Operation::combine;
-  for (const i32 threads : {1, 2}) {
-    Backlog backlog;
-    Mover mover(call, threads, backlog, nullptr, nullptr);
-    for (i32 token = 0; token < 2; ++token) {  // the second is spread over as many chances as the first had
-      std::vector<byte> slot(kBytes);
-      const core::Leg leg{.row = slot.data()};
-      mover.fetch(row.data(), kBytes, core::Source::lasts);
-      mover.store(&leg, 1, kBytes, 0);
-      EXPECT_EQ(written(slot), threads == 1 ? 0 : kBytes);
-      std::vector<float> out(threes.size());
-      mover.sum(&term, 1, kBytes, Type::float32, core::Rounding::once);
-      mover.store(reinterpret_cast<byte*>(out.data()), kBytes);
-      EXPECT_EQ(out, std::vector<float>(out.size(), 6));
-      EXPECT_EQ(slot, row);
-    }
+  call.lane.parcels = parcels;
+  Backlog backlog;
+  Mover mover(call, threads, backlog, nullptr, nullptr);
+  i64 copied = 0;
+  for (const i32 bytes : {kReplyBytes, kReplyBytes / 4}) {  // the first sum sets the pace
+    std::vector<byte> slot(kReplyBytes);
+    const core::Leg leg{.row = slot.data()};
+    mover.fetch(row.data(), kReplyBytes, core::Source::lasts);
+    mover.store(&leg, 1, kReplyBytes, 0);
+    std::vector<float> out(bytes / sizeof(float));
+    mover.sum(&term, 1, bytes, Type::float32, core::Rounding::once);
+    mover.store(reinterpret_cast<byte*>(out.data()), bytes);
+    EXPECT_EQ(out, std::vector<float>(out.size(), 6));
+    copied = written(slot);
+    mover.flush();
+    EXPECT_EQ(slot, row);
   }
+  return copied;
+}
+
+TEST(Mover, ALoneThreadSpreadsAReplyOverTheNextSum) {
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2")) GTEST_SKIP() << "its sums use no vectors";
+#endif
+  const i64 copied = copied_early(1);
+  EXPECT_GT(copied, 0);
+  EXPECT_LT(copied, kReplyBytes);
+}
+
+TEST(Mover, CopiesAReplyAtOnceAmongThreadsOrNodes) {
+  EXPECT_EQ(copied_early(2), kReplyBytes);
+  const auto parcels = std::make_unique<core::ParcelQueue>();
+  EXPECT_EQ(copied_early(1, parcels.get()), kReplyBytes);
 }
 
 }  // namespace
